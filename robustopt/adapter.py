@@ -1,0 +1,168 @@
+"""Adversarial, Wasserstein-robust adaptation around any meta-learner."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import pydantic
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_leaves
+
+from robustopt.adversaries import Adversary, Wasserstein
+from robustopt.attack import Site
+from robustopt.descent import Order
+from robustopt.divergence import diagnose
+from robustopt.engine import AnyTasks, Engine, Job
+from robustopt.learners.choice import Path
+from robustopt.objectives import Loss
+from robustopt.rule import Rule
+from robustopt.runs import Runs
+from robustopt.task_learner import TaskLearner, inner_gradients, usable
+from robustopt.tasks import Tasks
+from robustopt.wrapped import Wrapped, current_order
+
+_WASSERSTEIN = Wasserstein()
+
+
+class AdversarialAdapter:
+    """Adapt a meta-learner to each task's samples and to their worst neighbours (Eq. 6).
+
+    One step is an update on the clean support set, an attack on the updated model, and an update
+    on the attacked samples. The shift is a constant to the meta-gradient.
+
+    Args:
+        learner: Anything with ``clone()`` and ``adapt(loss)``, or `Runs` of such learners.
+        loss: An ordinary mean-reduced loss, such as ``F.cross_entropy``.
+        steps: Inner steps for each task.
+        adversary: Shifts the support samples. ``None`` gives the wrapped learner exactly.
+        adversarial_weight: Weight of the attacked samples' loss, mu2.
+        prior_weight: Weight of the squared distance from the prior, mu1.
+        inner_radius: Above zero, take each inner gradient this far uphill (Sharp-MAML).
+        query_adversary: Also attack the queries in the outer loss.
+        query_weight: Share of the outer loss that comes from attacked queries.
+        attack_input: The position or key of the attacked input, where the model takes several.
+        attack_layer: Attack the output of this layer instead, such as a token embedding.
+        path: Force a learner. By default a batch takes the fastest exact one; see `explain`.
+    """
+
+    def __init__(
+        self,
+        learner: Any,
+        loss: Loss,
+        *,
+        steps: int = 1,
+        adversary: Adversary | None = _WASSERSTEIN,
+        adversarial_weight: float = 1.0,
+        prior_weight: float = 0.0,
+        inner_radius: float = 0.0,
+        query_adversary: Adversary | None = None,
+        query_weight: float = 0.5,
+        attack_input: int | str | None = None,
+        attack_layer: str | None = None,
+        path: Literal["loop", "stacked", "span"] | None = None,
+    ) -> None:
+        for name, value in ("adversary", adversary), ("query_adversary", query_adversary):
+            if value is not None and (isinstance(value, type) or not callable(value)):
+                raise TypeError(f"{name} must be an object like Wasserstein(), not {value!r}.")
+        rule = Rule(
+            steps=steps,
+            adversary=adversary,
+            adversarial_weight=adversarial_weight,
+            prior_weight=prior_weight,
+            inner_radius=inner_radius,
+            query_adversary=query_adversary,
+            query_weight=query_weight,
+            site=Site(attack_input, attack_layer),
+        )
+        runs = [Wrapped(run) for run in (learner if isinstance(learner, Runs) else [learner])]
+        self.learner = learner
+        self.loss = loss
+        self._engine = Engine(runs, loss, rule, _PATHS.validate_python(path))
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Return the wrapped learner's parameters."""
+        return self.learner.parameters()
+
+    def clone(self) -> TaskLearner:
+        """Return a copy to adapt to one task, in a loop of your own."""
+        if len(self._engine.runs) > 1:
+            raise TypeError("Runs has no single learner to clone; wrap one of them instead.")
+        return TaskLearner(self._engine.runs[0], self._engine.rule, self.loss, current_order())
+
+    def backward(self, tasks: AnyTasks, *, weight: float | Tensor = 1.0) -> Tensor:
+        """Add the mean meta-gradient of the tasks to ``.grad``, and return the mean meta-loss.
+
+        Args:
+            tasks: A `Tasks` batch, or a list of tasks of any shapes.
+            weight: Multiplies the gradient: a chunk's share of a larger batch, or a loss scale.
+
+        Raises:
+            FloatingPointError: If the loss is not finite. This is checked on the CPU only, since
+                elsewhere the check would stall the device.
+        """
+        if not torch.is_grad_enabled():
+            raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
+        share = weight * len(self._engine.runs) / max(len(tasks), 1)
+        results = self._engine.results(tasks, Job(current_order()))
+        if _needs_gradients(tasks):
+            # The tasks may share the graph behind their inputs, which one backward pass frees.
+            results = iter([torch.stack(list(results)).sum()])
+        losses = []
+        for loss in results:
+            losses.append(self._checked(loss.detach(), tasks))
+            (loss * share).backward()
+        return sum(losses[1:], losses[0]) / len(tasks)
+
+    def meta_loss(self, tasks: AnyTasks) -> Tensor:
+        """Return the mean meta-loss, which is differentiable unless gradients are off."""
+        order = current_order()
+        with inner_gradients():
+            losses = list(self._engine.results(_usable(tasks), Job(order)))
+        loss = torch.stack(losses).sum() / len(tasks)
+        return self._checked(loss.detach() if order is Order.NONE else loss, tasks)
+
+    def predict(
+        self, tasks: AnyTasks, *, attack: Adversary | None = None, attack_loss: Loss | None = None
+    ) -> Tensor:
+        """Adapt to each task and return its query outputs, ``[tasks, queries, ...]``.
+
+        It builds no graph and leaves the prior and its buffers alone. Padding comes out as zeros.
+
+        Args:
+            tasks: The tasks. Their query targets are read only by an attack.
+            attack: Shifts the queries against the adapted model first.
+            attack_loss: What the attack raises; by default, the adapter's loss.
+        """
+        job = Job(Order.NONE, True, attack, attack_loss)
+        with inner_gradients():
+            groups = list(self._engine.results(_usable(tasks), job))
+        if isinstance(tasks, Tasks):
+            outputs = torch.cat(groups)
+        else:
+            outputs = pad_sequence([group[0] for group in groups], batch_first=True)
+        return self._checked(outputs, tasks)
+
+    def explain(self, tasks: AnyTasks) -> Path:
+        """Return the learner that `backward` takes for these tasks, and the reason."""
+        with torch.random.fork_rng(), torch.no_grad():
+            self.meta_loss(tasks)
+        return self._engine.plan(tasks, Job(Order.SECOND))[0]
+
+    def _checked(self, result: Tensor, tasks: AnyTasks) -> Tensor:
+        if result.is_cpu and not result.isfinite().all():
+            modules = [run.module for run in self._engine.runs if run.module is not None]
+            raise diagnose(tasks, (weight for m in modules for weight in m.parameters()))
+        return result
+
+
+_PATHS: Any = pydantic.TypeAdapter(Literal["loop", "stacked", "span"] | None)
+
+
+def _needs_gradients(tasks: AnyTasks) -> bool:
+    inputs = (tasks.support_x, tasks.query_x) if isinstance(tasks, Tasks) else tasks
+    return any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(inputs))
+
+
+def _usable(tasks: AnyTasks) -> AnyTasks:
+    return Tasks(**usable(vars(tasks))) if isinstance(tasks, Tasks) else usable(tasks)

@@ -1,0 +1,129 @@
+"""Adversaries: rules that shift samples so as to raise their loss."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, ClassVar, Protocol
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from robustopt.settings import Settings
+
+
+class Adversary(Protocol):
+    """Any callable that returns a shift for the samples ``x``, ``[*tasks, samples, features]``.
+
+    ``gradient(x)`` gives the gradient of each sample's own loss. An adversary that only adds up
+    such gradients and measures ℓ2 lengths may set ``stays_in_span = True``; it then works in the
+    span learner's few coordinates instead of the full width.
+    """
+
+    def __call__(self, gradient: Callable[[Tensor], Tensor], x: Tensor) -> Tensor: ...
+
+
+class Wasserstein(Settings):
+    """Move each sample uphill on ``loss(x + d) - penalty * |d / scale|^2`` (Eq. 11).
+
+    Attributes:
+        penalty: Price of transport, gamma. It has no effect until the second step.
+        step_size: Ascent rate, beta, in units of ``scale``. It must be below ``1 / penalty``.
+        steps: Number of ascent steps, K.
+        scale: The unit of distance. By default it is the length of the task's longest sample, and
+            no shift exceeds ``limit`` units. A number gives the unbounded ascent of the paper,
+            and ``1.0`` its equation to the letter.
+        limit: The longest shift under the default scale.
+    """
+
+    stays_in_span: ClassVar[bool] = True
+
+    penalty: NonNegativeFloat = 0.76
+    step_size: PositiveFloat = 0.1
+    steps: PositiveInt = 3
+    scale: PositiveFloat | None = None
+    limit: PositiveFloat = 0.25
+
+    @model_validator(mode="after")
+    def _converges(self) -> "Wasserstein":
+        if self.step_size * self.penalty >= 1:
+            raise ValueError(
+                f"the ascent diverges: lower step_size below 1 / penalty = {1 / self.penalty:.3g}"
+            )
+        return self
+
+    def __call__(self, gradient: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        unit = _length(x).amax(-2, keepdim=True) if self.scale is None else x.new_tensor(self.scale)
+        rate = self.step_size * unit * unit
+        decay = 1 - 2 * self.step_size * self.penalty
+        shift = rate * gradient(x)
+        for _ in range(self.steps - 1):
+            shift = torch.addcmul(decay * shift, rate, gradient(x + shift))
+        return _shorten(shift, self.limit * unit) if self.scale is None else shift
+
+
+class NormBall(Settings):
+    """Maximise each sample's loss within ``|d| <= radius * scale`` (Eq. 7), by projected ascent.
+
+    Attributes:
+        radius: Size of the ball, rho.
+        norm: 2 or ``math.inf``.
+        steps: Number of ascent steps.
+        step_size: Length of a step, as a share of the radius. The default, ``2.5 / steps``, can
+            cross the ball.
+        scale: The unit of distance. By default it is each sample's own norm; ``1.0`` makes the
+            radius absolute.
+        bounds: The lowest and highest value that a shifted feature may take.
+        random_start: Start at a random point of the ball instead of its centre.
+    """
+
+    radius: NonNegativeFloat = 0.05
+    norm: Annotated[float, Field(allow_inf_nan=True)] = 2
+    steps: PositiveInt = 3
+    step_size: PositiveFloat | None = None
+    scale: PositiveFloat | None = None
+    bounds: tuple[float, float] | None = None
+    random_start: bool = False
+
+    @model_validator(mode="after")
+    def _knows_norm(self) -> "NormBall":
+        if self.norm not in (2, math.inf):
+            raise ValueError(f"norm must be 2 or inf, not {self.norm}")
+        return self
+
+    @property
+    def stays_in_span(self) -> bool:
+        return self.norm == 2 and self.bounds is None and not self.random_start
+
+    def __call__(self, gradient: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        unit = _length(x, self.norm) if self.scale is None else x.new_tensor(self.scale)
+        radius = self.radius * unit
+        stride = radius * (self.step_size or 2.5 / self.steps)
+        shift = torch.zeros_like(x)
+        if self.random_start:
+            shift = self._project(radius * (2 * torch.rand_like(x) - 1), radius, x)
+        for _ in range(self.steps):
+            slope = gradient(x + shift)
+            direction = slope / _nonzero(_length(slope)) if self.norm == 2 else slope.sign()
+            shift = self._project(torch.addcmul(shift, stride, direction), radius, x)
+        return shift
+
+    def _project(self, shift: Tensor, radius: Tensor, x: Tensor) -> Tensor:
+        shift = _shorten(shift, radius) if self.norm == 2 else shift.clamp(-radius, radius)
+        if self.bounds is None:
+            return shift
+        low, high = self.bounds
+        # A feature that already lies outside the bounds may stay where it is.
+        return shift.clamp((low - x).clamp(max=0), (high - x).clamp(min=0))
+
+
+def _length(x: Tensor, norm: float = 2) -> Tensor:
+    return vector_norm(x, norm, dim=-1, keepdim=True)
+
+
+def _nonzero(length: Tensor) -> Tensor:
+    return length.clamp_min(torch.finfo(length.dtype).tiny)
+
+
+def _shorten(shift: Tensor, radius: Tensor) -> Tensor:
+    return shift * (radius / _nonzero(_length(shift))).clamp_max(1)

@@ -1,0 +1,44 @@
+"""The core's own learners, adversaries and commands, offered through the public hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import robustopt as ro
+from robustopt.hooks import hookimpl
+
+
+@hookimpl
+def robustopt_adversaries() -> dict[str, Callable[..., Any]]:
+    return {"wasserstein": ro.Wasserstein, "norm-ball": ro.NormBall}
+
+
+@hookimpl
+def robustopt_learners() -> dict[str, Callable[..., Any]]:
+    return {"maml": ro.MAML, "reptile": ro.Reptile}
+
+
+@hookimpl
+def robustopt_commands() -> dict[str, Any]:
+    from robustopt import commands
+
+    return {"train": commands.train, "plugins": commands.plugins}
+
+
+@hookimpl(trylast=True)
+def robustopt_descent(learner: Any) -> Any:
+    # A subclass may adapt in its own way, so only the exact types are batched.
+    if type(learner) is ro.MAML or (type(learner) is ro.Reptile and learner.optimizer is None):
+        return learner.descent
+    return None
+
+
+@hookimpl(trylast=True)
+def robustopt_update(learner: Any) -> Any:
+    if type(learner) is not ro.Reptile:
+        return None
+    return lambda clone, loss, order: clone.adapt(loss, remember=order is not ro.Order.NONE)
+
+
+@hookimpl(trylast=True)
+def robustopt_objective(learner: Any) -> Any:
+    return ro.reptile_objective if isinstance(learner, ro.Reptile) else None

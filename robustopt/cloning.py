@@ -1,0 +1,77 @@
+"""Cheap copies of a module whose weights can be replaced by any tensors."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import MethodType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def clone_module(module: M, _twins: dict[int, Any] | None = None) -> M:
+    """Copy a module's structure. The copy shares every tensor with the original."""
+    twins = {} if _twins is None else _twins
+    if id(module) not in twins:
+        twin = twins[id(module)] = object.__new__(type(module))
+        vars(twin).update(
+            vars(module),
+            _parameters=dict(module._parameters),
+            _buffers=dict(module._buffers),
+            _modules={
+                name: None if child is None else clone_module(child, twins)
+                for name, child in module._modules.items()
+            },
+            _compiled_call_impl=None,
+        )
+        rebind(twin, module)
+    return twins[id(module)]
+
+
+def rebind(twin: nn.Module, original: nn.Module) -> None:
+    """Point the methods that a copy took over as attributes at the copy.
+
+    torch-geometric's ``Sequential`` stores its ``forward`` this way, so that a copy of it would
+    go on running the original's weights.
+    """
+    for name, value in vars(twin).items():
+        if type(value) is MethodType and value.__self__ is original:
+            vars(twin)[name] = MethodType(value.__func__, twin)
+
+
+class Slots:
+    """The places where a module keeps its parameters. Tied places count as one.
+
+    Args:
+        module: A copy, since `fill` changes it.
+        names: The parameters to manage; by default, all that require a gradient.
+    """
+
+    def __init__(self, module: nn.Module, names: Collection[str] | None = None) -> None:
+        found: dict[int, tuple[str, Tensor, list[tuple[dict[str, Any], str]]]] = {}
+        for prefix, layer in module.named_modules():
+            for key, weight in layer._parameters.items():
+                if weight is not None:
+                    name = f"{prefix}.{key}" if prefix else key
+                    entry = found.setdefault(id(weight), (name, weight, []))
+                    entry[2].append((layer._parameters, key))
+        self._places = {
+            name: places
+            for name, weight, places in found.values()
+            if (weight.requires_grad if names is None else name in names)
+        }
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (store[key] for (store, key), *_ in self._places.values())
+
+    def fill(self, weights: Iterable[Tensor]) -> None:
+        for places, weight in zip(self._places.values(), weights, strict=True):
+            for store, key in places:
+                store[key] = weight
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.fill([function(weight) for weight in self])

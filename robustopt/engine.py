@@ -1,0 +1,142 @@
+"""Runs the adaptation rule over a batch, on the fastest learner that is exact for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from robustopt.adversaries import Adversary
+from robustopt.batch import Batch
+from robustopt.descent import Order
+from robustopt.learners.choice import Kind, Path, choose, read_chain
+from robustopt.objectives import Loss, Objective, bind
+from robustopt.rule import Rule
+from robustopt.task_learner import TaskLearner
+from robustopt.tasks import Tasks
+from robustopt.wrapped import Wrapped
+
+AnyTasks = Tasks | Sequence[Sequence[Any]]
+"""A batch, or a list of ``(support_x, support_y, query_x, query_y)`` of any shapes."""
+
+
+class Job(NamedTuple):
+    """What to compute after adaptation.
+
+    Attributes:
+        order: How much of the adaptation the meta-gradient sees.
+        outputs: Return the outputs on the queries, instead of the summed meta-loss.
+        attack: Shifts the queries before those outputs are taken.
+        attack_loss: What that attack raises, if not the adapter's loss.
+    """
+
+    order: Order
+    outputs: bool = False
+    attack: Adversary | None = None
+    attack_loss: Loss | None = None
+
+
+class Engine:
+    """The state behind an `AdversarialAdapter`."""
+
+    def __init__(self, runs: list[Wrapped], loss: Loss, rule: Rule, path: Kind | None) -> None:
+        self.runs = runs
+        self.loss = loss
+        self.rule = rule
+        self._forced = path
+        self._vmap_failure: str | None = None
+
+    def results(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
+        """Yield the job's result for each group of tasks, in the order of the tasks."""
+        if not len(tasks) or len(tasks) % len(self.runs):
+            raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self.runs)} run(s).")
+        path, batched = self.plan(tasks, job)
+        if batched is None:
+            yield from self._loop(tasks, job)
+            return
+        try:
+            result = batched()
+        except (RuntimeError, ValueError, TypeError) as error:
+            if self._forced:
+                raise
+            failure = str(error).strip().split("\n")[0]
+        else:
+            yield result
+            return
+        # Whether a model works under vmap shows only in trying. A mistake of the user's fails
+        # again here, with the shapes of one task, and is then not held against the model.
+        yield from self._loop(tasks, job)
+        self._vmap_failure = f"the {path.kind} learner failed: {failure}"
+
+    def plan(self, tasks: AnyTasks, job: Job) -> tuple[Path, Callable[[], Tensor] | None]:
+        """Choose the learner, and return with it the batched computation, if there is one."""
+        for run in self.runs:
+            if run.is_lazy:
+                run.materialise(next(iter(tasks))[0])
+        if reason := self._why_loop(tasks):
+            return self._granted(Path("loop", reason)), None
+        assert isinstance(tasks, Tasks)
+        rule, descents = self.rule, [run.describe() for run in self.runs]
+        on_queries = job.attack if job.outputs else rule.query_adversary
+        adversaries = [found for found in (rule.adversary, on_queries) if found is not None]
+        chain = read_chain(descents[0].module, tasks)
+        path = self._granted(choose(descents, chain, tasks, adversaries))
+
+        def batched() -> Tensor:
+            batch = Batch(descents, chain, tasks, path.kind, job.order, bool(adversaries))
+            learner, objective = batch.learner, self.runs[0].objective
+            with self.runs[0].kernels():
+                support = bind(self.loss, tasks.support_y, tasks.support_mask)
+                rule.adapt(learner, batch.support, support)
+                if objective is not None and not job.outputs:
+                    return objective(learner.prior, learner.weights)
+                query = bind(job.attack_loss or self.loss, tasks.query_y, tasks.query_mask)
+                x = batch.query(on_queries is not None)
+                if job.outputs:
+                    outputs, mask = self._outputs(learner, x, query, job), tasks.query_mask
+                    return outputs if mask is None else _placed(outputs[mask], mask)
+                return rule.query_loss(learner, x, query)
+
+        return path, None if path.kind == "loop" else batched
+
+    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
+        each = len(tasks) // len(self.runs)
+        for index, (support_x, support_y, x, y) in enumerate(tasks):
+            copy = TaskLearner(self.runs[index // each], self.rule, self.loss, job.order)
+            copy.adapt_to(support_x, support_y)
+            if job.outputs:
+                objective = Objective(job.attack_loss or self.loss, y)
+                outputs = self._outputs(copy.opened(x), x, objective, job)
+                mask = getattr(tasks, "query_mask", None)
+                yield outputs[None] if mask is None else _placed(outputs, mask[index, None])
+            else:
+                yield copy.meta_loss(x, y)
+
+    def _outputs(self, learner: Any, x: Any, objective: Objective, job: Job) -> Tensor:
+        if job.attack is None:
+            return learner(x).detach()
+        with self.rule.site.attacked(job.attack, learner, x, objective) as attacked:
+            return learner(attacked).detach()
+
+    def _why_loop(self, tasks: AnyTasks) -> str | None:
+        if self._forced == "loop":
+            return "it was asked for"
+        if not isinstance(tasks, Tasks):
+            return "the tasks come as a list"
+        for run in self.runs:
+            if run.describe is None:
+                return f"no plugin describes the inner update of {type(run.learner).__name__}"
+        if self.rule.site.layer is not None:
+            return "the attack is at a layer"
+        return self._vmap_failure
+
+    def _granted(self, fastest: Path) -> Path:
+        if self._forced in (None, fastest.kind):
+            return fastest
+        if (self._forced, fastest.kind) == ("stacked", "span"):
+            return Path("stacked", "it was asked for")
+        raise ValueError(f"path={self._forced!r} is not possible here: {fastest.reason}.")
+
+
+def _placed(outputs: Tensor, mask: Tensor) -> Tensor:
+    """Put the real samples' outputs where the mask has them, among zeros."""
+    return outputs.new_zeros(*mask.shape, *outputs.shape[1:]).index_put_((mask,), outputs)

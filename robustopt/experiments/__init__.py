@@ -1,0 +1,1 @@
+"""Whole experiments: from data and settings to a table of paired results."""

@@ -1,0 +1,202 @@
+"""Trains several methods on every split and tests them on the same episodes."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustopt.adapter import AdversarialAdapter
+from robustopt.borrowing import seeded
+from robustopt.distributed import rank_and_size
+from robustopt.experiments.measures import Measure, accuracy, query_loss
+from robustopt.experiments.methods import Method
+from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up
+from robustopt.experiments.report import Report
+from robustopt.experiments.training import meta_train
+from robustopt.runs import Runs
+from robustopt.sharpness import SharpnessMetaOptimizer
+from robustopt.tasks import Tasks
+
+_SPLITS, _MODELS, _TRAIN, _VALIDATION, _TEST, _NOISE = range(6)
+"""The independent random streams of an experiment."""
+
+_TASKS_AT_ONCE = 50
+
+
+def compare(
+    data: Any,
+    backbone: Backbone,
+    sampler: Sampler,
+    methods: Mapping[str, Method],
+    *,
+    episodes: int = 200,
+    measures: Mapping[str, Measure] | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    output: Path | str | None = None,
+    progress: bool = True,
+) -> Report:
+    """Meta-train each method on each of the sampler's splits, and test it.
+
+    All methods get the same initial weights, training tasks and test episodes, and a method's
+    splits train together in one batch. Where ``torch.distributed`` is initialised, the processes
+    share each update's tasks.
+
+    Args:
+        data: What the backbone and the sampler read.
+        backbone: Prepares the inputs and builds the models.
+        sampler: Divides the data and draws tasks.
+        methods: The rows, by name. The first is the baseline of the paired gains.
+        episodes: Test tasks for each split.
+        measures: What to report besides accuracy, or besides the loss if targets are real numbers.
+        seed: Decides everything random.
+        device: Where to compute.
+        output: A folder for each method's checkpoint and log. Runs found there are resumed.
+        progress: Show progress bars on stderr.
+    """
+    splits = sampler.splits(data, _stream(seed, _SPLITS))
+    with seeded(seed):
+        inputs = backbone.prepare(data)
+    inputs = inputs.to(device) if isinstance(inputs, Tensor) else inputs
+    experiment = _Experiment(backbone, inputs, splits, seed, device)
+    headline = {"accuracy": accuracy} if experiment.classifies() else {"loss": query_loss}
+    report = Report()
+    for name, method in methods.items():
+        folder = None if output is None else Path(output, re.sub(r"[^\w.=+-]", "_", name))
+        settings = {} if output is None else experiment.settings(sampler, method)
+        adapters, history = experiment.train(method, folder, settings, name if progress else None)
+        report.learners[name] = [adapter.learner for adapter in adapters]
+        report.history[name] = history
+        report.scores[name] = {
+            key: experiment.score(adapters, _TEST, episodes, measure)
+            for key, measure in {**headline, **(measures or {})}.items()
+        }
+    return report
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    backbone: Backbone
+    inputs: Any
+    splits: Sequence[Split]
+    seed: int
+    device: torch.device | str
+
+    def classifies(self) -> bool:
+        return not self._draw(self.splits[0].train, 1, _TRAIN).query_y.is_floating_point()
+
+    def train(
+        self, method: Method, output: Path | None, settings: dict[str, str], label: str | None
+    ) -> tuple[list[AdversarialAdapter], list[dict[str, Any]]]:
+        """Return a trained adapter for each split, and the log."""
+        training, loss = method.training, self.splits[0].loss
+        rank, processes = rank_and_size()
+        if training.tasks % processes:
+            raise ValueError(f"tasks={training.tasks} cannot be shared by {processes} processes.")
+        runs = Runs(self._learner(method, index) for index in range(len(self.splits)))
+        adapters = [AdversarialAdapter(run, loss, **method.adaptation) for run in runs]
+        adam = torch.optim.Adam(runs.parameter_groups(), lr=training.lr, fused=True)
+        sharpness = {"seed": self.seed, **method.sharpness}
+        optimizer = SharpnessMetaOptimizer(
+            adam, per_group=True, distributed=processes > 1, **sharpness
+        )
+
+        def draw(step: int) -> Tasks:
+            batches = [
+                self._draw(split.train, training.tasks, _TRAIN, index, step)
+                for index, split in enumerate(self.splits)
+            ]
+            mine = [batch[rank::processes] for batch in batches] if processes > 1 else batches
+            torch.manual_seed(self._seed(_NOISE, step, rank))
+            return self._ready(Tasks.cat(mine))
+
+        def validate() -> Sequence[float]:
+            measure, sign = (accuracy, 1) if self.classifies() else (query_loss, -1)
+            scores = self.score(adapters, _VALIDATION, training.validation_tasks, measure)
+            return list(sign * scores.mean(axis=1))
+
+        selects = training.steps and all(split.validation for split in self.splits)
+        with seeded(self.seed):
+            history = meta_train(
+                AdversarialAdapter(runs, loss, **method.adaptation),
+                optimizer,
+                draw,
+                steps=training.steps,
+                validate=validate if selects else None,
+                validate_every=training.validate_every,
+                output=output,
+                settings=settings,
+                label=label,
+            )
+        return adapters, history
+
+    def score(
+        self, adapters: Sequence[AdversarialAdapter], stream: int, count: int, measure: Measure
+    ) -> np.ndarray:
+        """Return the ``[splits, count]`` scores on the validation or the test tasks."""
+        rows = []
+        for index, (adapter, split) in enumerate(zip(adapters, self.splits, strict=True)):
+            source = split.test if stream == _TEST else split.validation
+            assert source is not None
+            tasks = self._draw(source, count, stream, index)
+            parts = [tasks[i : i + _TASKS_AT_ONCE] for i in range(0, count, _TASKS_AT_ONCE)]
+            _set_evaluating(adapter.learner, True)
+            with seeded(self._seed(stream, index)):
+                rows.append(torch.cat([measure(adapter, self._ready(part)) for part in parts]))
+            _set_evaluating(adapter.learner, False)
+        return torch.stack(rows).double().cpu().numpy()
+
+    def settings(self, sampler: Sampler, method: Method) -> dict[str, str]:
+        """Describe what a resumed run must share with the saved one. It may train for longer."""
+        first = look_up(self.inputs, self._draw(self.splits[0].train, 4, _TRAIN))
+        found = {"backbone": self.backbone, "sampler": sampler, "seed": self.seed}
+        found |= {"learner": method.learner, "data": _digest(first)}
+        for section in ("adaptation", "sharpness", "training"):
+            found |= {
+                f"{section}.{key}": value for key, value in dict(getattr(method, section)).items()
+            }
+        found["settings given"] = sorted(key for key in found if not key.startswith("training."))
+        del found["training.steps"]
+        return {key: re.sub(r" at 0x\w+", "", repr(value)) for key, value in found.items()}
+
+    def _learner(self, method: Method, index: int) -> Any:
+        with seeded(self._seed(_MODELS, index)):
+            model = self.backbone.build(self.inputs, self.splits[index].outputs)
+            return method.learner(model).to(self.device)
+
+    def _draw(self, source: Source, count: int, *keys: int) -> Tasks:
+        return source(count, _stream(self.seed, *keys))
+
+    def _ready(self, tasks: Tasks) -> Tasks:
+        if self.device == "cpu":
+            return look_up(self.inputs, tasks)
+        if isinstance(self.inputs, Tensor):
+            return look_up(self.inputs, tasks.to(self.device))
+        return look_up(self.inputs, tasks).to(self.device)
+
+    def _seed(self, *keys: int) -> int:
+        return int(_stream(self.seed, *keys).integers(2**31))
+
+
+def _stream(*keys: int) -> np.random.Generator:
+    return np.random.default_rng([len(keys), *keys])
+
+
+def _set_evaluating(learner: torch.nn.Module, evaluating: bool) -> None:
+    """Switch dropout off for evaluation. Batch normalisation goes on using each task's batch."""
+    for layer in learner.modules():
+        if not isinstance(layer, torch.nn.modules.batchnorm._NormBase):
+            layer.training = not evaluating
+
+
+def _digest(tasks: Tasks) -> str:
+    """Summarise some tasks, coarsely enough that another machine's rounding agrees."""
+    tensors = [value for value in vars(tasks).values() if isinstance(value, Tensor)]
+    summary = [(list(t.shape), f"{t.double().abs().sum():.3g}") for t in tensors]
+    return hashlib.sha256(repr(summary).encode()).hexdigest()[:12]

@@ -1,0 +1,28 @@
+"""Measures: functions that score an adapter on each task of a batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from robustopt.adapter import AdversarialAdapter
+from robustopt.objectives import bind
+from robustopt.tasks import Tasks
+
+Measure = Callable[[AdversarialAdapter, Tasks], Tensor]
+
+
+def accuracy(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+    """Return each task's query accuracy, in percent."""
+    return percent(adapter.predict(tasks).argmax(-1) == tasks.query_y, tasks)
+
+
+def query_loss(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+    """Return each task's query loss."""
+    return bind(adapter.loss, tasks.query_y, tasks.query_mask).each(adapter.predict(tasks))
+
+
+def percent(correct: Tensor, tasks: Tasks) -> Tensor:
+    """Return the share of each task's real queries that are correct."""
+    real = torch.ones_like(correct) if tasks.query_mask is None else tasks.query_mask
+    return 100 * (correct & real).sum(1) / real.sum(1)

@@ -1,0 +1,62 @@
+"""What backbones and samplers provide."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch.nn.functional as F
+from numpy.random import Generator
+from torch import Tensor, nn
+
+from robustopt.objectives import Loss
+from robustopt.tasks import Tasks
+
+Source = Callable[[int, Generator], Tasks]
+"""``source(count, rng)`` draws tasks. It takes all its randomness from ``rng``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """One way to divide the data. Nothing that ``test`` draws on may reach the other two.
+
+    Attributes:
+        train: Tasks for meta-training.
+        validation: Tasks that choose the step to keep. Without them, the last step is kept.
+        test: Tasks for the result.
+        outputs: Width of the model's output, such as the number of ways.
+        loss: The loss of a task.
+    """
+
+    train: Source
+    validation: Source | None = None
+    test: Source
+    outputs: int
+    loss: Loss = F.cross_entropy
+
+
+class Sampler(Protocol):
+    """Divides data into splits. The inputs of its tasks are indices of items, such as nodes."""
+
+    def splits(self, data: Any, rng: Generator) -> Sequence[Split]: ...
+
+
+class Backbone(Protocol):
+    """Turns data into model inputs, and builds the model."""
+
+    def prepare(self, data: Any) -> Any:
+        """Return a tensor with a row for each item, or any object that the indices can index.
+
+        Return None where the sampler's tasks already hold the model's inputs.
+        """
+
+    def build(self, inputs: Any, outputs: int) -> nn.Module:
+        """Return a fresh model for what `prepare` returned."""
+
+
+def look_up(inputs: Any, tasks: Tasks) -> Tasks:
+    """Replace the indices in a sampler's tasks by a backbone's prepared inputs."""
+    if inputs is None:
+        return tasks
+    if isinstance(inputs, Tensor):
+        return tasks.map_inputs(lambda i: inputs.index_select(0, i.flatten()).unflatten(0, i.shape))
+    return tasks.map_inputs(lambda index: inputs[index])

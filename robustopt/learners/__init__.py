@@ -1,0 +1,1 @@
+"""The learners that the adaptation rule runs on: loop, stacked and span."""

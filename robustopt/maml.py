@@ -1,0 +1,78 @@
+"""Model-agnostic meta-learning (Finn et al., 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustopt.cloning import Slots, clone_module
+from robustopt.descent import Descent, Rate, descend
+
+
+class MAML(nn.Module):
+    """Learn a prior from which a few gradient steps solve a new task.
+
+    It has learn2learn's two verbs, `clone` and `adapt`. Tied weights stay tied, and frozen or
+    unused ones stay as they are.
+
+    Args:
+        module: The model.
+        lr: The inner rate, alpha. An ``nn.Parameter`` is meta-learned with the model.
+        first_order: Treat the inner gradients as constants.
+        adapted: Names of the only submodules or parameters to adapt: ``["head"]`` gives ANIL.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: Rate,
+        first_order: bool = False,
+        *,
+        adapted: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(lr, Tensor) and not 0 <= lr < float("inf"):
+            raise ValueError(f"lr must be finite and not negative, not {lr}.")
+        self.module = module
+        self.lr = lr
+        self.first_order = first_order
+        self.adapted = [adapted] if isinstance(adapted, str) else adapted
+        names = [name for name, _ in module.named_parameters()]
+        for part in self.adapted or ():
+            if not any(_within(name, part) for name in names):
+                raise ValueError(f"adapted names {part!r}, but the parameters are {names}.")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def descent(self) -> Descent:
+        """Describe the inner update with the settings as they are now."""
+        rates = {
+            name: self.lr
+            for name, weight in self.module.named_parameters()
+            if weight.requires_grad
+            and (self.adapted is None or any(_within(name, part) for part in self.adapted))
+        }
+        return Descent(module=self.module, rates=rates, first_order=self.first_order)
+
+    def clone(self) -> "MAML":
+        """Return a copy to adapt. Gradients through it reach this learner's parameters."""
+        twin = clone_module(self)
+        Slots(twin.module).map(torch.clone)
+        return twin
+
+    def adapt(self, loss: Tensor, first_order: bool | None = None) -> None:
+        """Take one differentiable step down the loss. Call it on a clone."""
+        rates = self.descent().rates
+        slots = Slots(self.module, rates)
+        weights = list(slots)
+        if any(isinstance(weight, nn.Parameter) for weight in weights):
+            raise RuntimeError("adapt() would overwrite the prior. Call it on a clone().")
+        second_order = not (self.first_order if first_order is None else first_order)
+        slopes = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
+        slots.fill(descend(weights, slopes, list(rates.values())))
+
+
+def _within(name: str, part: str) -> bool:
+    return name == part or name.startswith(f"{part}.")
