@@ -1,0 +1,100 @@
+"""Named graphs, from the folder that ``ROBUSTOPT_DATA`` names or from the user's cache."""
+
+import os
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import platformdirs
+import torch
+from torch_geometric import datasets, io
+from torch_geometric.data import Data
+from torch_geometric.utils import to_undirected
+
+import robustopt as ro
+
+
+class _Named(NamedTuple):
+    """Where a graph lies in the data folder, how to read it, and who can download it."""
+
+    place: str
+    read: Callable[[Path], Data]
+    download: tuple[type, str] | None = None
+
+
+def _planetoid(name: str) -> _Named:
+    def read(folder: Path) -> Data:
+        return io.read_planetoid_data(str(folder), name)
+
+    return _Named(f"planetoid/{name}/raw", read, (datasets.Planetoid, name))
+
+
+def _npz(path: Path) -> Data:
+    return io.read_npz(str(path))
+
+
+NAMED = {
+    "cora": _planetoid("Cora"),
+    "citeseer": _planetoid("CiteSeer"),
+    "coauthor-cs": _Named("coauthor/CS/raw/ms_academic_cs.npz", _npz, (datasets.Coauthor, "CS")),
+    "computers": _Named(
+        "amazon/Computers/raw/amazon_electronics_computers.npz",
+        _npz,
+        (datasets.Amazon, "Computers"),
+    ),
+    "blogcatalog": _Named("blogcatalog-attributed/blogcatalog.npz", _npz),
+}
+
+
+def load_dataset(name: str) -> Data:
+    """Return a named graph as ``Data(x, edge_index, y)``.
+
+    It is read from the folder in ``ROBUSTOPT_DATA``, which is never written to. Otherwise
+    torch-geometric downloads it to the user's cache.
+    """
+    if name == "digits":
+        return digits()
+    if name not in NAMED:
+        raise ValueError(f"No dataset is named {name!r}. {ro.hint(name, [*NAMED, 'digits'])}")
+    place, read, download = NAMED[name]
+    root = os.environ.get("ROBUSTOPT_DATA")
+    if root and Path(root, place).exists():
+        data = read(Path(root, place))
+    else:
+        found = f"{root} does not" if root else "it is not set"
+        remedy = (
+            f"Set ROBUSTOPT_DATA to a folder that holds {place} ({found}). "
+            "The dataset `digits` needs neither a folder nor a network."
+        )
+        if download is None:
+            raise FileNotFoundError(f"{name} has no download. {remedy}")
+        try:
+            data = _download(*download, Path(platformdirs.user_cache_dir("robustopt"), name))
+        except Exception as error:
+            raise FileNotFoundError(f"{name} could not be downloaded ({error}). {remedy}") from None
+    return Data(x=data.x, edge_index=data.edge_index, y=data.y)
+
+
+def digits(neighbours: int = 10) -> Data:
+    """Return scikit-learn's 1,797 digits, each linked to its nearest neighbours."""
+    from sklearn.datasets import load_digits
+    from sklearn.neighbors import kneighbors_graph
+
+    pixels, labels = load_digits(return_X_y=True)
+    edges = np.stack(kneighbors_graph(pixels, neighbours).nonzero())
+    return Data(
+        x=torch.tensor(pixels, dtype=torch.float32),
+        edge_index=to_undirected(torch.tensor(edges, dtype=torch.long)),
+        y=torch.tensor(labels, dtype=torch.long),
+    )
+
+
+def _download(dataset: Any, name: str, cache: Path) -> Data:
+    if not any(cache.glob("*/processed/data.pt")):
+        # torch-geometric's own download waits minutes for a host that does not answer.
+        host = urllib.parse.urljoin(dataset.url, "/")
+        urllib.request.urlopen(urllib.request.Request(host, method="HEAD"), timeout=5).close()
+    return dataset(str(cache), name)[0]
