@@ -1,0 +1,49 @@
+"""The core knows no plugin, and plugins use only public names."""
+
+import ast
+import subprocess
+import sys
+
+import robustopt as ro
+
+
+def nodes(folder):
+    files = list(folder.rglob("*.py"))
+    assert files
+    return [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
+
+
+def imported(folder):
+    names = set()
+    for node in nodes(folder):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names.add(node.module)
+    return names
+
+
+def test_the_core_imports_no_plugin_and_none_of_their_libraries(root):
+    packages = {name.split(".")[0] for name in imported(root / "robustopt")}
+    assert not packages & {"torch_geometric", "learn2learn", "gensim", "networkx"}
+    assert not [name for name in packages if name.startswith("robustopt_")]
+
+
+def test_plugins_use_only_public_names(root):
+    for plugin in (file.parent for file in root.glob("plugins/*/plugin.py")):
+        inner = {name for name in imported(plugin) if name.startswith("robustopt") and "." in name}
+        assert {name.split(".")[0] for name in inner} <= {plugin.name}
+        used = {
+            node.attr
+            for node in nodes(plugin)
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "ro"
+        }
+        assert used <= set(ro.__all__)
+
+
+def test_help_loads_no_heavy_library():
+    code = (
+        "import sys; from robustopt.cli import main; main(['--help'], standalone_mode=False);"
+        "assert not {'torch', 'torch_geometric', 'pandas', 'numpy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
