@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import robustopt as ro
+import robustopt_learn2learn
 
 
 @ro.hookimpl
@@ -46,6 +47,11 @@ def robustopt_update(learner: Any) -> Callable[..., None] | None:
 @ro.hookimpl
 def robustopt_learners() -> dict[str, Callable[..., Any]]:
     return {"l2l-maml": maml, "l2l-meta-sgd": meta_sgd, "l2l-meta-curvature": meta_curvature}
+
+
+@ro.hookimpl
+def robustopt_samplers() -> dict[str, Callable[..., Any]]:
+    return {"l2l-tasksets": robustopt_learn2learn.Tasksets}
 
 
 def maml(model: Any, lr: float, first_order: bool = False) -> Any:

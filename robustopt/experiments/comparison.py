@@ -14,7 +14,8 @@ from torch import Tensor
 from robustopt.adapter import AdversarialAdapter
 from robustopt.borrowing import seeded
 from robustopt.distributed import rank_and_size
-from robustopt.experiments.measures import Measure, accuracy, query_loss
+from robustopt.experiments.evaluation import headline, score
+from robustopt.experiments.measures import Measure
 from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up
 from robustopt.experiments.report import Report
@@ -26,7 +27,7 @@ from robustopt.tasks import Tasks
 _SPLITS, _MODELS, _TRAIN, _VALIDATION, _TEST, _NOISE = range(6)
 """The independent random streams of an experiment."""
 
-_TASKS_AT_ONCE = 50
+_SIGNS = {"accuracy": 1, "loss": -1}
 
 
 def compare(
@@ -65,7 +66,7 @@ def compare(
         inputs = backbone.prepare(data)
     inputs = inputs.to(device) if isinstance(inputs, Tensor) else inputs
     experiment = _Experiment(backbone, inputs, splits, seed, device)
-    headline = {"accuracy": accuracy} if experiment.classifies() else {"loss": query_loss}
+    chosen = {**experiment.headline(), **(measures or {})}
     report = Report()
     for name, method in methods.items():
         folder = None if output is None else Path(output, re.sub(r"[^\w.=+-]", "_", name))
@@ -75,7 +76,7 @@ def compare(
         report.history[name] = history
         report.scores[name] = {
             key: experiment.score(adapters, _TEST, episodes, measure)
-            for key, measure in {**headline, **(measures or {})}.items()
+            for key, measure in chosen.items()
         }
     return report
 
@@ -88,8 +89,8 @@ class _Experiment:
     seed: int
     device: torch.device | str
 
-    def classifies(self) -> bool:
-        return not self._draw(self.splits[0].train, 1, _TRAIN).query_y.is_floating_point()
+    def headline(self) -> dict[str, Measure]:
+        return headline(self._draw(self.splits[0].train, 1, _TRAIN))
 
     def train(
         self, method: Method, output: Path | None, settings: dict[str, str], label: str | None
@@ -117,7 +118,8 @@ class _Experiment:
             return self._ready(Tasks.cat(mine))
 
         def validate() -> Sequence[float]:
-            measure, sign = (accuracy, 1) if self.classifies() else (query_loss, -1)
+            ((name, measure),) = self.headline().items()
+            measure, sign = (method.selection, 1) if method.selection else (measure, _SIGNS[name])
             scores = self.score(adapters, _VALIDATION, training.validation_tasks, measure)
             return list(sign * scores.mean(axis=1))
 
@@ -145,12 +147,8 @@ class _Experiment:
             source = split.test if stream == _TEST else split.validation
             assert source is not None
             tasks = self._draw(source, count, stream, index)
-            parts = [tasks[i : i + _TASKS_AT_ONCE] for i in range(0, count, _TASKS_AT_ONCE)]
-            _set_evaluating(adapter.learner, True)
-            with seeded(self._seed(stream, index)):
-                rows.append(torch.cat([measure(adapter, self._ready(part)) for part in parts]))
-            _set_evaluating(adapter.learner, False)
-        return torch.stack(rows).double().cpu().numpy()
+            rows.append(score(adapter, tasks, measure, self._seed(stream, index), self._ready))
+        return np.stack(rows)
 
     def settings(self, sampler: Sampler, method: Method) -> dict[str, str]:
         """Describe what a resumed run must share with the saved one. It may train for longer."""
@@ -186,13 +184,6 @@ class _Experiment:
 
 def _stream(*keys: int) -> np.random.Generator:
     return np.random.default_rng([len(keys), *keys])
-
-
-def _set_evaluating(learner: torch.nn.Module, evaluating: bool) -> None:
-    """Switch dropout off for evaluation. Batch normalisation goes on using each task's batch."""
-    for layer in learner.modules():
-        if not isinstance(layer, torch.nn.modules.batchnorm._NormBase):
-            layer.training = not evaluating
 
 
 def _digest(tasks: Tasks) -> str:

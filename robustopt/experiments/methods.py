@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from robustopt.experiments.measures import Measure
 from robustopt.experiments.training import Training
 from robustopt.settings import Settings
 
@@ -15,12 +16,15 @@ class Method(Settings):
         adaptation: Keywords for `AdversarialAdapter`.
         sharpness: Keywords for `SharpnessMetaOptimizer`.
         training: The schedule.
+        selection: The validation measure that chooses the step to keep; higher is better. By
+            default it is accuracy, or the negated loss if targets are real numbers.
     """
 
     learner: Callable[..., Any]
     adaptation: dict[str, Any] = {}  # noqa: RUF012
     sharpness: dict[str, Any] = {}  # noqa: RUF012
     training: Training = Training()
+    selection: Measure | None = None
 
     def ablations(self, plain: str = "plain") -> dict[str, "Method"]:
         """Return this method as ``robust``, after the four rows that leave parts of it out.

@@ -1,6 +1,7 @@
 """Scores on paired episodes, as a table or as JSON."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,12 @@ def interval(scores: ArrayLike) -> tuple[float, float | None]:
     """Return the mean of ``[splits, episodes]`` scores and half its 95% t-interval.
 
     Episodes of one split share their classes and their model, so the splits count as the samples
-    wherever there are several. A single score has no interval.
+    wherever there are several. A single score has no interval. NaN marks an episode to which a
+    measure does not apply.
     """
     from scipy.special import stdtrit
 
-    table = np.atleast_2d(np.asarray(scores, dtype=float))
-    samples = table.mean(axis=1) if len(table) > 1 else table[0]
+    samples = _samples(scores)
     if len(samples) < 2:
         return float(samples[0]), None
     error = samples.std(ddof=1) / np.sqrt(len(samples))
@@ -26,7 +27,7 @@ def interval(scores: ArrayLike) -> tuple[float, float | None]:
 
 @dataclass
 class Report:
-    """The scores of several methods on the same episodes.
+    """The scores of several methods on the same episodes. ``a | b`` joins two reports.
 
     Attributes:
         scores: ``scores[method][measure]`` is ``[splits, episodes]``. The first method is the
@@ -38,6 +39,14 @@ class Report:
     scores: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     learners: dict[str, list[Any]] = field(default_factory=dict)
     history: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def __or__(self, other: "Report") -> "Report":
+        return Report(*(mine | vars(other)[name] for name, mine in vars(self).items()))
+
+    @property
+    def measures(self) -> list[str]:
+        """The names of the measures, the headline first."""
+        return list(dict.fromkeys(name for scores in self.scores.values() for name in scores))
 
     def results(self) -> list[dict[str, Any]]:
         """Return a row for each method: its headline measure, then the others under ``"more"``."""
@@ -54,31 +63,42 @@ class Report:
         return json.dumps({"results": self.results()})
 
     def __str__(self) -> str:
-        baseline, measures = next(iter(self.scores.items()))
-        blocks = []
-        for measure in measures:
-            rows = [("method", measure, f"gain over {baseline}", "range over splits")]
-            digits = 2 if max(abs(s[measure]).mean() for s in self.scores.values()) > 5 else 4
-            for method in self.scores:
-                found = self._summary(method, measure, "mean")
-                gain = _cell(found["gain"], found["gain_ci95"], f"+.{digits}f")
-                spread = "{1:.{0}f} to {2:.{0}f}".format(digits - 1, *found["range"])
-                mean = _cell(found["mean"], found["ci95"], f".{digits}f")
-                rows.append((method, mean, "" if method == baseline else gain, spread))
-            widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
-            blocks.append("\n".join("".join(map(str.ljust, r, widths)).rstrip() for r in rows))
-        splits, episodes = next(iter(measures.values())).shape
+        baseline, blocks = next(iter(self.scores)), []
+        for measure in self.measures:
+            methods = [method for method, scores in self.scores.items() if measure in scores]
+            found = {method: self._summary(method, measure, "mean") for method in methods}
+            digits = 2 if max(abs(each["mean"]) for each in found.values()) > 5 else 4
+            rows = [("method", measure, f"gain over {methods[0]}", "range over splits")]
+            for method, each in found.items():
+                gain = _cell(each["gain"], each["gain_ci95"], f"+.{digits}f")
+                spread = "{1:.{0}f} to {2:.{0}f}".format(digits - 1, *each["range"])
+                mean = _cell(each["mean"], each["ci95"], f".{digits}f")
+                rows.append((method, mean, "" if method == methods[0] else gain, spread))
+            blocks.append(_aligned(rows))
+        splits, episodes = self.scores[baseline][self.measures[0]].shape
         over = "splits" if splits > 1 else "episodes"
         note = f"{splits} split(s) of {episodes} paired episodes; 95% intervals over the {over}."
         return "\n\n".join([*blocks, note])
 
     def _summary(self, method: str, measure: str, key: str) -> dict[str, Any]:
         scores = self.scores[method][measure]
+        first = next(each[measure] for each in self.scores.values() if measure in each)
         mean, half = interval(scores)
-        gain, gain_half = interval(scores - next(iter(self.scores.values()))[measure])
-        spread = [float(extreme(scores.mean(axis=1))) for extreme in (min, max)]
+        gain, gain_half = interval(scores - first)
+        means = _samples(scores) if len(scores) > 1 else [mean]
+        spread = [float(min(means)), float(max(means))]
         return {key: mean, "ci95": half, "gain": gain, "gain_ci95": gain_half, "range": spread}
+
+
+def _samples(scores: ArrayLike) -> np.ndarray:
+    table = np.ma.masked_invalid(np.atleast_2d(np.asarray(scores, dtype=float)))
+    return (table.mean(axis=1) if len(table) > 1 else table[0]).compressed()
 
 
 def _cell(mean: float, half: float | None, form: str) -> str:
     return f"{mean:{form}}" + ("" if half is None else f" ± {half:{form.lstrip('+')}}")
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
+    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

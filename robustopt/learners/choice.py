@@ -58,6 +58,8 @@ def is_dense(runs: Sequence[Descent], chain: Chain, x: Tensor) -> bool:
 def _why_not_stacked(runs: Sequence[Descent], chain: Chain, tasks: Tasks) -> str | None:
     if not chain.rest:
         return None
+    if len(tasks) == 1 and not chain.layers:
+        return "one task gains nothing from vmap"
     if tasks.support_mask is not None or tasks.query_mask is not None:
         return "the model may mix samples, so it must not see padding"
     for name, layer in runs[0].module.named_modules():

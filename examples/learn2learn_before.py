@@ -1,0 +1,31 @@
+"""MAML on five-way tasks of scikit-learn's digits."""
+
+import sys
+
+import learn2learn as l2l
+import torch
+import torch.nn.functional as F
+from learn2learn.data.transforms import FusedNWaysKShots, LoadData, RemapLabels
+from sklearn.datasets import load_digits
+from torch import nn
+
+pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+digits = l2l.data.MetaDataset(torch.utils.data.TensorDataset(pixels.float() / 16, labels))
+transforms = [FusedNWaysKShots(digits, n=5, k=2), LoadData(digits), RemapLabels(digits)]
+taskset = l2l.data.Taskset(digits, transforms)
+
+model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 5))
+maml = l2l.algorithms.MAML(model, lr=0.5)
+opt = torch.optim.Adam(maml.parameters(), lr=0.01)
+
+for step in range(int(sys.argv[1]) if sys.argv[1:] else 200):
+    opt.zero_grad()
+    tasks = [taskset.sample() for _ in range(8)]
+    for x, y in tasks:
+        learner = maml.clone()
+        learner.adapt(F.cross_entropy(learner(x[::2]), y[::2]))
+        loss = F.cross_entropy(learner(x[1::2]), y[1::2])
+        loss.backward()
+    opt.step()
+    if step % 20 == 0:
+        print(f"step {step}: query loss {loss.item():.3f}")

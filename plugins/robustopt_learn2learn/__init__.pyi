@@ -1,0 +1,2 @@
+from .tasksets import Tasksets as Tasksets
+from .tasksets import draw as draw

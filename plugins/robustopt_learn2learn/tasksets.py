@@ -1,0 +1,55 @@
+"""learn2learn's ``Taskset`` as a source of tasks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.random import Generator
+from pydantic import PositiveInt
+
+import robustopt as ro
+
+
+def draw(taskset: Any, count: int, shots: int) -> ro.Tasks:
+    """Sample a batch. The first ``shots`` samples of each label are a task's support set."""
+    tasks = []
+    for _ in range(count):
+        x, y = taskset.sample()
+        support = (y[:, None] == y).tril(-1).sum(1) < shots
+        if support.all():
+            raise ValueError(
+                f"The taskset gives no class more than {shots} sample(s), which leaves no query. "
+                "Raise k in its KShots."
+            )
+        tasks.append((x[support], y[support], x[~support], y[~support]))
+    if len({(len(task[1]), len(task[3])) for task in tasks}) > 1:
+        return ro.Tasks.pad(tasks)
+    return ro.Tasks(*map(torch.stack, zip(*tasks, strict=True)))
+
+
+class Tasksets(ro.Settings):
+    """A sampler for data with ``train``, ``validation`` and ``test`` tasksets.
+
+    That is what ``learn2learn.vision.benchmarks.get_tasksets`` returns. The tasks hold the model's
+    inputs, so the backbone's ``prepare`` returns None.
+
+    Attributes:
+        shots: Support samples for each class. The others are queries.
+    """
+
+    shots: PositiveInt = 1
+
+    def splits(self, data: Any, rng: Generator) -> list[ro.Split]:
+        train, validation, test = (
+            None if taskset is None else partial(self._draw, taskset)
+            for taskset in (data.train, data.validation, data.test)
+        )
+        if train is None or test is None:
+            raise ValueError("The data needs a train and a test taskset.")
+        ways = int(train(1, rng).support_y.max()) + 1
+        return [ro.Split(train=train, validation=validation, test=test, outputs=ways)]
+
+    def _draw(self, taskset: Any, count: int, rng: Generator) -> ro.Tasks:
+        # A Taskset draws from Python's global generator.
+        with ro.seeded(int(rng.integers(2**31))):
+            return draw(taskset, count, self.shots)

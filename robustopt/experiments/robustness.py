@@ -1,0 +1,141 @@
+"""Measures of robustness. Each scores any adapter on every task of a batch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from robustopt.adapter import AdversarialAdapter
+from robustopt.adversaries import NormBall
+from robustopt.borrowing import scratch_buffers
+from robustopt.experiments.measures import Measure, accuracy, percent, query_loss
+from robustopt.settings import Settings
+from robustopt.tasks import Tasks
+
+
+class AttackedAccuracy(Settings):
+    """The share of queries that are right when clean and after every start of a `NormBall` attack.
+
+    Attributes:
+        radius: Size of the attack.
+        norm: 2 or ``math.inf``.
+        steps: Ascent steps from each start.
+        restarts: Random starts, besides the one at the query itself.
+        scale: The unit of the radius; by default, each query's own norm.
+        bounds: The range of a feature.
+    """
+
+    radius: NonNegativeFloat = 0.05
+    norm: Any = 2
+    steps: PositiveInt = 10
+    restarts: NonNegativeInt = 1
+    scale: float | None = None
+    bounds: tuple[float, float] | None = None
+
+    def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+        ball = NormBall(**self.model_dump(exclude={"restarts"}))
+        right = adapter.predict(tasks).argmax(-1) == tasks.query_y
+        for attack in [ball] + [ball.replace(random_start=True)] * self.restarts:
+            outputs = adapter.predict(tasks, attack=attack, attack_loss=margin_loss)
+            right &= outputs.argmax(-1) == tasks.query_y
+        return percent(right, tasks)
+
+
+class PoisonedAccuracy(Settings):
+    """Clean-query accuracy after every support sample has moved within an ℓ2 ball.
+
+    Each task gets the worse of two attacks: samples move towards the other classes, or, where the
+    adaptation is differentiable, up the gradient of the query loss.
+
+    Attributes:
+        radius: The longest move, as a share of the sample's norm.
+        steps: Ascent steps.
+    """
+
+    radius: NonNegativeFloat = 0.05
+    steps: PositiveInt = 3
+
+    def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+        x, y = tasks.support_x, tasks.support_y
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            raise ValueError("Poisoning needs support inputs that are one tensor of real numbers.")
+        flat = x.detach().flatten(2)
+        others = y[:, :, None] != y[:, None]
+        if tasks.support_mask is not None:
+            others &= tasks.support_mask[:, None]
+        rivals = F.normalize(others.to(x.dtype), p=1, dim=2) @ flat
+
+        def uphill(samples: Tensor) -> Tensor:
+            with torch.enable_grad(), scratch_buffers():
+                samples = samples.detach().requires_grad_()
+                loss = adapter.meta_loss(replace(tasks, support_x=samples.view_as(x)))
+                return torch.autograd.grad(loss, samples, materialize_grads=True)[0]
+
+        ball = NormBall(radius=self.radius, steps=self.steps)
+        poisoned = [flat + ball(slope, flat) for slope in (lambda _: rivals - flat, uphill)]
+        scores = [accuracy(adapter, replace(tasks, support_x=p.view_as(x))) for p in poisoned]
+        return torch.minimum(*scores)
+
+
+class MislabelledAccuracy(Settings):
+    """Accuracy when the first ``wrong`` support samples of each class bear the next label."""
+
+    wrong: NonNegativeInt = 1
+
+    def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+        y = tasks.support_y
+        rank = (y[:, :, None] == y[:, None]).tril(-1).sum(2)
+        shifted = (y + 1) % (y.amax(1, keepdim=True) + 1)
+        return accuracy(adapter, replace(tasks, support_y=shifted.where(rank < self.wrong, y)))
+
+
+class Sharpness(Settings):
+    """How far the query loss rises when the prior moves ``radius`` up the batch's meta-gradient.
+
+    A negative radius moves down it, so several radii give a slice of the loss surface.
+    """
+
+    radius: float = 0.05
+
+    def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
+        weights = [weight for weight in adapter.parameters() if weight.requires_grad]
+        with torch.enable_grad(), scratch_buffers():
+            slopes = torch.autograd.grad(adapter.meta_loss(tasks), weights, materialize_grads=True)
+        length = torch.cat([slope.flatten() for slope in slopes]).norm().clamp_min(1e-30)
+        here, originals = query_loss(adapter, tasks), [weight.data for weight in weights]
+        try:
+            for weight, slope in zip(weights, slopes, strict=True):
+                weight.data = weight.data + self.radius * slope / length
+            return query_loss(adapter, tasks) - here
+        finally:
+            for weight, original in zip(weights, originals, strict=True):
+                weight.data = original
+
+
+def robustness_measures(shots: int = 1) -> dict[str, Measure]:
+    """Return curves of the measures, named ``curve=size``; wrong labels need three shots."""
+
+    def curves() -> Iterator[tuple[str, float, Measure]]:
+        for radius in 0.02, 0.05, 0.1:
+            yield "l2 attack", radius, AttackedAccuracy(radius=radius)
+        for radius in 0.005, 0.01, 0.02:
+            yield "linf attack", radius, AttackedAccuracy(radius=radius, norm=math.inf)
+        for radius in 0.02, 0.05, 0.1:
+            yield "poisoned support", radius, PoisonedAccuracy(radius=radius)
+        for wrong in range(1, min((shots + 1) // 2, 4)):
+            yield "wrong labels", wrong, MislabelledAccuracy(wrong=wrong)
+        for radius in -0.1, -0.05, 0.05, 0.1:
+            yield "sharpness", radius, Sharpness(radius=radius)
+
+    return {f"{curve}={size}": measure for curve, size, measure in curves()}
+
+
+def margin_loss(outputs: Tensor, y: Tensor) -> Tensor:
+    """Return the lead of the best wrong class. Unlike cross-entropy, it never saturates."""
+    own = y[..., None] == torch.arange(outputs.shape[-1], device=y.device)
+    return (outputs.masked_fill(own, -math.inf).amax(-1) - (outputs * own).sum(-1)).mean()
