@@ -1,3 +1,14 @@
 from .datasets import load_dataset as load_dataset
 from .episodes import Episodes as Episodes
+from .files.labels import read_labels as read_labels
+from .files.reading import read_graph as read_graph
+from .files.storage import load_arrays as load_arrays
+from .files.storage import save_arrays as save_arrays
+from .files.tables import read_text as read_text
+from .files.vectors import Vectors as Vectors
+from .files.vectors import read_vectors as read_vectors
+from .files.writing import write_table as write_table
+from .graph import Graph as Graph
+from .graph import as_graph as as_graph
+from .options import edge_options as edge_options
 from .sgc import SGC as SGC

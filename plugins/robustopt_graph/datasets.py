@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import platformdirs
+import scipy.sparse as sp
 import torch
 from torch_geometric import datasets, io
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
 import robustopt as ro
+from robustopt_graph.files.reading import read_graph
 
 
 class _Named(NamedTuple):
@@ -36,6 +38,17 @@ def _npz(path: Path) -> Data:
     return io.read_npz(str(path))
 
 
+def _files(*names: str) -> Callable[[Path], Data]:
+    """Read the edges, the features and the labels from these files of a folder."""
+
+    def read(folder: Path) -> Data:
+        graph = read_graph(*(folder / name for name in names))
+        x = graph.features.toarray() if sp.issparse(graph.features) else graph.features
+        return Data(x=torch.tensor(x), edge_index=graph.edge_index, y=torch.tensor(graph.y))
+
+    return read
+
+
 NAMED = {
     "cora": _planetoid("Cora"),
     "citeseer": _planetoid("CiteSeer"),
@@ -46,6 +59,10 @@ NAMED = {
         (datasets.Amazon, "Computers"),
     ),
     "blogcatalog": _Named("blogcatalog-attributed/blogcatalog.npz", _npz),
+    "actor": _Named("actor", _files(*["actor.npz"] * 3)),
+    "facebook": _Named(
+        "facebook-pages", _files("facebook_edges.csv", "facebook.json", "facebook_target.csv")
+    ),
 }
 
 

@@ -1,0 +1,1 @@
+"""Graphs, labels and features in the files that users have."""

@@ -1,0 +1,93 @@
+"""Reads ``.npy``, ``.npz`` and ``.mat`` files, never through pickle."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from scipy.io.matlab import MatReadError, loadmat
+
+from robustopt_graph.files.tables import File, read_bytes, suffix
+
+SUFFIXES = (".npy", ".npz", ".mat")
+
+EDGES = ("adj", "adjacency", "network", "a", "edge_index", "edges")
+FEATURES = ("attr", "attributes", "features", "node_features", "x", "embeddings", "vectors")
+LABELS = ("labels", "label", "node_labels", "y", "group")
+IDS = ("ids", "nodes", "node_ids")
+
+_UNREADABLE = (
+    ValueError,
+    OSError,
+    EOFError,
+    LookupError,
+    NotImplementedError,
+    BadZipFile,
+    MatReadError,
+)
+
+
+class Arrays:
+    """The arrays of a file, by their names in lower case. Sparse parts are put together."""
+
+    def __init__(self, path: File) -> None:
+        self.path = path
+        source = io.BytesIO(read_bytes(path))
+        try:
+            found = loadmat(source) if suffix(path) == ".mat" else np.load(source)
+        except _UNREADABLE as error:
+            raise self._unreadable(error) from None
+        self._found = {"": found} if isinstance(found, np.ndarray) else found
+        self._keys = {key.lower(): key for key in self._found if not key.startswith("__")}
+
+    def get(self, names: Sequence[str]) -> Any:
+        """Return the first of the named arrays that the file holds, or None."""
+        for name in names:
+            if name in self._keys:
+                return self._read(name)
+            for prefix in (f"{name}_", f"{name}_matrix.") if name else ("",):
+                if {f"{prefix}indptr", f"{prefix}row"} & self._keys.keys():
+                    return self._sparse(prefix)
+        return None
+
+    def require(self, names: Sequence[str], what: str) -> Any:
+        """Return one of the named arrays, or the only one that the file holds."""
+        others = [key for key in self._keys if key not in IDS]
+        found = self.get([*names, "", *(others if len(others) == 1 else ())])
+        if found is None:
+            raise ValueError(
+                f"{self.path} holds {list(self._keys)}. Name the {what} one of {list(names)}."
+            )
+        return found
+
+    def ids(self) -> pd.Index | None:
+        """Return the nodes' ids as text, if the file has them."""
+        if (found := self.get(IDS)) is None:
+            return None
+        ids = pd.Index(found.ravel().astype(str))
+        if ids.has_duplicates:
+            raise ValueError(f"{self.path} has the id {ids[ids.duplicated()][0]!r} twice.")
+        return ids
+
+    def _sparse(self, prefix: str) -> sp.csr_array:
+        if "row" in self._keys:
+            values, *places, shape = map(self._read, ("data", "row", "col", "shape"))
+            return sp.csr_array((values, places), shape=tuple(shape))
+        *parts, shape = (self._read(prefix + key) for key in ("data", "indices", "indptr", "shape"))
+        by_column = "format" in self._keys and self._read("format").item() in (b"csc", "csc")
+        matrix = (sp.csc_array if by_column else sp.csr_array)(tuple(parts), shape=tuple(shape))
+        matrix.check_format()
+        return matrix.tocsr()
+
+    def _read(self, name: str) -> Any:
+        try:
+            return self._found[self._keys[name]]
+        except _UNREADABLE as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> ValueError:
+        why = "it holds pickled objects" if "pickle" in str(error) else error
+        return ValueError(f"{self.path} cannot be read as plain arrays: {why}.")

@@ -1,0 +1,36 @@
+"""Stores a fitted model as safetensors, from which loading can run no code."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+import robustopt as ro
+from robustopt_graph.files.tables import File
+
+
+def save_arrays(
+    path: File, kind: str, version: int, arrays: Mapping[str, np.ndarray], metadata: Any
+) -> None:
+    """Write arrays and JSON metadata under a format version. An old file is replaced at once."""
+    header = {"kind": kind, "format": str(version), "metadata": json.dumps(metadata)}
+    with ro.atomic_write(path) as draft:
+        draft.write_bytes(save({k: np.array(v, order="C") for k, v in arrays.items()}, header))
+
+
+def load_arrays(path: File, kind: str, version: int) -> tuple[dict[str, np.ndarray], Any]:
+    """Return the arrays and the metadata of a file of this kind, up to this format version."""
+    try:
+        with safe_open(path, "numpy") as file:
+            header, names = file.metadata() or {}, file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a saved {kind}: {error}.") from None
+    if header.get("kind") != kind:
+        raise ValueError(f"{path} holds {header.get('kind', 'foreign tensors')}, not a {kind}.")
+    if int(header["format"]) > version:
+        raise ValueError(f"{path} has format {header['format']}, which needs a newer robustopt.")
+    return arrays, json.loads(header["metadata"])

@@ -1,0 +1,177 @@
+"""One form for every graph, whatever object or file it came from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+Matrix = np.ndarray | sp.csr_array
+
+_MOST_NODES = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """An undirected, unweighted graph. `as_graph` and `read_graph` make one.
+
+    Attributes:
+        adjacency: Symmetric and binary, with no self-loops.
+        ids: The user's name for each node.
+        features: A row for each node, dense or sparse; None if there are none.
+        y: Each node's position in ``classes``, or -1 if it is unlabelled.
+        classes: The user's labels.
+        feature_names: The name of each feature, where the source gives names.
+    """
+
+    adjacency: sp.csr_array
+    ids: pd.Index
+    features: Matrix | None
+    y: np.ndarray
+    classes: pd.Index = field(default_factory=lambda: pd.Index([]))
+    feature_names: pd.Index | None = None
+
+    @classmethod
+    def of(cls, edges: np.ndarray, ids: pd.Index, features: Any = None) -> "Graph":
+        """Return an unlabelled graph from ``[2, edges]`` positions in ``ids``."""
+        if edges.size and not 0 <= edges.min() <= edges.max() < len(ids):
+            raise ValueError(
+                f"The edges name nodes {edges.min()} to {edges.max()}, but the graph has nodes 0 "
+                f"to {len(ids) - 1}."
+            )
+        rows, columns = edges[:, edges[0] != edges[1]].astype(np.int32)
+        links = sp.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(len(ids),) * 2)
+        adjacency = (links + links.T).astype(np.float32)
+        return cls(adjacency, ids, _checked(features, ids), np.full(len(ids), -1))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def degree(self) -> np.ndarray:
+        """The number of distinct other neighbours of each node."""
+        return np.diff(self.adjacency.indptr)
+
+    @property
+    def edge_index(self) -> Any:
+        """Both directions of every edge, as torch-geometric takes them."""
+        import torch
+
+        return torch.from_numpy(np.stack(self.adjacency.nonzero())).long()
+
+    def labelled(self, labels: Iterable[Any]) -> "Graph":
+        """Return the graph with a label for each node. None, NaN and the number -1 mean none."""
+        found = pd.Series(labels if isinstance(labels, np.ndarray) else list(labels), dtype=object)
+        if len(found) != len(self):
+            raise ValueError(f"There are {len(found)} labels for {len(self)} nodes.")
+        y, classes = pd.factorize(found.mask(found == -1), sort=True)
+        return replace(self, y=y, classes=classes.infer_objects())
+
+    def locate(self, nodes: Iterable[Any]) -> np.ndarray:
+        """Return the positions of nodes that are given by their ids."""
+        names = list(nodes.tolist() if hasattr(nodes, "tolist") else nodes)
+        if names and all(isinstance(name, bool) for name in names):
+            if len(names) != len(self):
+                raise ValueError(f"The mask has {len(names)} entries for {len(self)} nodes.")
+            return np.flatnonzero(names)
+        names = [name.item() if hasattr(name, "item") else name for name in names]
+        found = self.ids.get_indexer(pd.Index(names, dtype=object, tupleize_cols=False))
+        if (found < 0).any():
+            raise ValueError(
+                f"{(found < 0).sum()} node(s) are not in the graph, such as "
+                f"{names[found.argmin()]!r}. Its ids look like {self.ids[:3].tolist()}."
+            )
+        return found
+
+
+def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
+    """Return any supported graph as a `Graph`. Directions and weights are dropped.
+
+    Args:
+        source: A PyG ``Data``; a NetworkX graph, whose nodes may have the attributes ``x`` and
+            ``y`` or ``label``; a SciPy sparse adjacency matrix; or ``[2, edges]`` node numbers.
+        num_nodes: The number of nodes, where the edges alone do not tell.
+    """
+    if isinstance(source, Graph):
+        return source
+    if sp.issparse(source):
+        if source.shape[0] != source.shape[1]:
+            raise ValueError(f"An adjacency matrix must be square, not {source.shape}.")
+        return Graph.of(np.stack(source.nonzero()), pd.RangeIndex(source.shape[0]))
+    if hasattr(source, "adjacency") and hasattr(source, "nodes"):
+        return _from_networkx(source)
+    if hasattr(source, "edge_index"):
+        return _from_data(source)
+    edges = _array(source)
+    if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
+        raise ValueError(
+            "A graph is a PyG Data, a NetworkX graph, a SciPy sparse matrix or [2, edges] "
+            f"integers, not {type(source).__name__} of shape {list(edges.shape)}."
+        )
+    count = int(edges.max(initial=-1)) + 1 if num_nodes is None else num_nodes
+    if count > _MOST_NODES:
+        raise ValueError(f"Node {count - 1} is past the limit of {_MOST_NODES} nodes.")
+    return Graph.of(edges, pd.RangeIndex(count))
+
+
+def _from_data(data: Any) -> Graph:
+    x, y, edges = getattr(data, "x", None), getattr(data, "y", None), data.edge_index
+    if edges is None:
+        if "adj_t" in data:
+            raise ValueError("The Data holds its edges in adj_t. Give them as edge_index.")
+        edges = np.empty((2, 0), int)
+    sized = x if x is not None else y
+    if "num_nodes" in data or sized is None:
+        graph = as_graph(edges, data.num_nodes)
+    else:
+        graph = as_graph(edges, np.shape(sized)[0] if isinstance(sized, list) else sized.shape[0])
+    graph = replace(graph, features=_checked(x, graph.ids))
+    if y is None:
+        return graph
+    labels = np.array(y, dtype=object) if isinstance(y, list) else _array(y)
+    if labels.size != len(labels):
+        raise ValueError(f"y has shape {list(labels.shape)}, but needs one class for each node.")
+    return graph.labelled(labels.ravel())
+
+
+def _from_networkx(source: Any) -> Graph:
+    ids = pd.Index(list(source), dtype=object, tupleize_cols=False)
+    position = {node: index for index, node in enumerate(source)}
+    edges = np.array([(position[a], position[b]) for a, b in source.edges()], int).reshape(-1, 2)
+    values = [found for _, found in source.nodes(data=True)]
+    rows = [_array(found["x"]).ravel() for found in values if "x" in found]
+    if rows and (len(rows) < len(ids) or len({len(row) for row in rows}) > 1):
+        raise ValueError("Give every node an attribute `x` of the same length, or none.")
+    graph = Graph.of(edges.T, ids, np.stack(rows) if rows else None)
+    return graph.labelled(found.get("y", found.get("label")) for found in values)
+
+
+def _array(value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return value if sp.issparse(value) else np.asarray(value)
+    value = value.detach().cpu()
+    value = value.float() if value.is_floating_point() else value
+    if str(value.layout) == "torch.strided":
+        return value.numpy()
+    value = value.to_sparse_coo().coalesce()
+    return sp.csr_array((value.values().numpy(), value.indices().numpy()), shape=value.shape)
+
+
+def _checked(features: Any, ids: pd.Index) -> Matrix | None:
+    """Return features as finite float32, sparse if they are given so."""
+    if features is None:
+        return None
+    x = _array(features)
+    x = x[:, None] if x.ndim == 1 else x
+    if x.ndim != 2 or x.shape[0] != len(ids):
+        raise ValueError(f"The features have shape {list(x.shape)}, for {len(ids)} nodes.")
+    with np.errstate(over="ignore"):
+        x = sp.csr_array(x, dtype=np.float32) if sp.issparse(x) else np.asarray(x, np.float32)
+    sums = x @ np.zeros(x.shape[1], np.float32) if sp.issparse(x) else np.einsum("ij->i", x)
+    for node in np.flatnonzero(~np.isfinite(sums)):
+        if not np.isfinite(x[[node]].data if sp.issparse(x) else x[node]).all():
+            raise ValueError(f"The features of node {ids[node]} hold NaN or infinite values.")
+    return x if x.shape[1] else None
