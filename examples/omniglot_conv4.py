@@ -3,6 +3,7 @@
 import math
 import os
 import zipfile
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 
@@ -60,7 +61,7 @@ class Conv4:
             layers += [nn.BatchNorm2d(width, track_running_stats=False), nn.ReLU()]
         head = nn.Linear(4 * width, outputs)
         nn.init.zeros_(head.weight)
-        return nn.Sequential(*layers, nn.Flatten(), head)
+        return nn.Sequential(OrderedDict(body=nn.Sequential(*layers, nn.Flatten()), head=head))
 
 
 @click.command(cls=ro.Command, help=__doc__)
@@ -70,16 +71,17 @@ class Conv4:
     default=Path(os.environ.get("ROBUSTOPT_DATA", "."), "omniglot/omniglot_png.zip"),
     help="A zip of images_background/ and images_evaluation/.",
 )
-@click.option("--steps", default=2000, show_default=True, help="Meta-updates.")
+@click.option("--steps", default=4000, show_default=True, help="Meta-updates.")
 @click.option("--episodes", default=1000, show_default=True, help="Test tasks.")
 @click.option("--plot", type=click.Path(dir_okay=False), help="Save the curves to this image.")
 def main(archive, steps, episodes, plot):
     pixels = {"norm": math.inf, "scale": 1.0, "bounds": (0, 1)}
     attack = ro.NormBall(radius=0.06, steps=1, step_size=1.25, random_start=True, **pixels)
     robust = ro.Method(
-        learner=partial(ro.MAML, lr=0.1),
+        # Adapting the head alone is more accurate here than adapting every layer, and faster.
+        learner=partial(ro.MAML, lr=0.1, adapted=["head"]),
         adaptation={"adversary": attack, "query_adversary": attack, "query_weight": 0.7},
-        training=ro.Training(steps=steps, tasks=8, lr=0.005, validate_every=200),
+        training=ro.Training(steps=steps, tasks=8, lr=0.003, validate_every=200),
     )
     measures = {
         f"linf attack={radius}": ro.AttackedAccuracy(radius=radius, **pixels)

@@ -1,9 +1,10 @@
 """Differentiable gradient descent: the inner update of MAML and its relatives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +32,14 @@ class Descent:
         rates: The inner rate of each adapted parameter, by its name in ``named_parameters()``.
             A rate is a number, or a tensor that broadcasts to the parameter and may be learned.
         first_order: Treat the inner gradients as constants.
+        start: ``start(model, x, y)`` returns, by name, the adapted parameters that begin at a
+            function of one task's support set instead of the prior, such as its class means.
     """
 
     module: nn.Module
     rates: Mapping[str, Rate]
     first_order: bool = False
+    start: Callable[[Any, Any, Tensor], Mapping[str, Tensor]] | None = None
 
 
 def descend(

@@ -78,7 +78,7 @@ class Engine:
         rule, descents = self.rule, [run.describe() for run in self.runs]
         on_queries = job.attack if job.outputs else rule.query_adversary
         adversaries = [found for found in (rule.adversary, on_queries) if found is not None]
-        chain = read_chain(descents[0].module, tasks)
+        chain = read_chain(descents[0], tasks)
         path = self._granted(choose(descents, chain, tasks, adversaries))
 
         def batched() -> Tensor:

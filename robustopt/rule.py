@@ -27,6 +27,7 @@ class Rule(Settings):
 
     def adapt(self, learner: Learner, x: Inputs, objective: Objective) -> None:
         """Minimise ``L(clean) + mu1 |phi - theta|^2 + mu2 L(attacked)`` on the support set."""
+        learner.start(x, objective.y)
         for _ in range(self.steps):
             self._update(learner, x, objective, 1.0, self.prior_weight)
             if self.adversary is not None:

@@ -1,5 +1,11 @@
+from .backbones.hop_mix import HopMix as HopMix
+from .backbones.sampled import GCN as GCN
+from .backbones.sampled import GraphSAGE as GraphSAGE
+from .backbones.sgc import SGC as SGC
+from .backbones.smoothed import Smoothed as Smoothed
 from .datasets import load_dataset as load_dataset
 from .episodes import Episodes as Episodes
+from .episodes import FarEpisodes as FarEpisodes
 from .files.labels import read_labels as read_labels
 from .files.reading import read_graph as read_graph
 from .files.storage import load_arrays as load_arrays
@@ -11,4 +17,4 @@ from .files.writing import write_table as write_table
 from .graph import Graph as Graph
 from .graph import as_graph as as_graph
 from .options import edge_options as edge_options
-from .sgc import SGC as SGC
+from .prototypes import ProtoMAML as ProtoMAML

@@ -3,24 +3,24 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.random import Generator
 
-Choice = int | Sequence[int] | None
+Choice = int | Sequence[Any] | None
 """The classes themselves, or how many to draw; None leaves it to the default."""
 
 
 class ClassSplit(NamedTuple):
-    train: list[int]
-    validation: list[int]
-    test: list[int]
+    train: list[Any]
+    validation: list[Any]
+    test: list[Any]
 
 
 def class_splits(
-    classes: Sequence[int],
+    classes: Sequence[Any],
     ways: int,
-    train: Sequence[int] | None,
+    train: Sequence[Any] | None,
     validation: Choice,
     test: Choice,
     most: int,
@@ -38,12 +38,12 @@ def class_splits(
 
     splits = []
     for held_out in tests or [[]]:
-        rest = [int(label) for label in rng.permutation([c for c in free if c not in held_out])]
+        rest = [free[i] for i in rng.permutation(len(free)) if free[i] not in held_out]
         room = len(rest) - (0 if "train" in fixed else ways)
         count = validation if isinstance(validation, int) else ways if room >= ways else 0
         count = 0 if "validation" in fixed else count
-        checking = fixed.get("validation", sorted(rest[:count]))
-        splits.append(ClassSplit(fixed.get("train", sorted(rest[count:])), checking, held_out))
+        checking = fixed.get("validation", rest[:count])
+        splits.append(ClassSplit(fixed.get("train", rest[count:]), checking, held_out))
     for role, found in splits[0]._asdict().items():
         if len(found) < ways and (found or role != "validation"):
             raise ValueError(
@@ -53,27 +53,27 @@ def class_splits(
     return splits
 
 
-def _check(fixed: dict[str, list[int]], classes: Sequence[int]) -> None:
+def _check(fixed: dict[str, list[Any]], classes: Sequence[Any]) -> None:
     for role, found in fixed.items():
-        if unknown := sorted(set(found) - set(classes)):
+        if unknown := [label for label in found if label not in classes]:
             raise ValueError(
                 f"{role}_classes names {unknown}, but the classes are {list(classes)}."
             )
         if len(set(found)) < len(found):
             raise ValueError(f"{role}_classes names a class twice: {found}.")
     for (role, found), (other, others) in itertools.combinations(fixed.items(), 2):
-        if shared := sorted(set(found) & set(others)):
+        if shared := [label for label in found if label in others]:
             raise ValueError(
                 f"{role}_classes and {other}_classes overlap in {shared}. They must be disjoint."
             )
 
 
-def _subsets(items: list[int], size: int, most: int, rng: Generator) -> list[list[int]]:
+def _subsets(items: list[Any], size: int, most: int, rng: Generator) -> list[list[Any]]:
     if math.comb(len(items), size) <= most:
         return [list(subset) for subset in itertools.combinations(items, size)]
-    chosen: list[list[int]] = []
+    chosen: list[list[Any]] = []
     while len(chosen) < most:
-        subset = sorted(rng.choice(items, size, replace=False).tolist())
+        subset = [items[i] for i in sorted(rng.choice(len(items), size, replace=False))]
         if subset not in chosen:
             chosen.append(subset)
     return chosen

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from pydantic import Field, NonNegativeInt, PositiveInt
-from torch_geometric.data import Data
 
 import robustopt as ro
 from robustopt_graph.class_splits import ClassSplit, class_splits
+from robustopt_graph.graph import Graph, as_graph
 
 
 class Episodes(ro.Settings):
@@ -32,45 +32,49 @@ class Episodes(ro.Settings):
     ways: Annotated[int, Field(ge=2)] = 2
     shots: PositiveInt = 1
     queries: PositiveInt = 12
-    test_classes: PositiveInt | list[int] | None = None
-    validation_classes: NonNegativeInt | list[int] | None = None
-    train_classes: list[int] | None = None
+    test_classes: PositiveInt | list[int | str] | None = None
+    validation_classes: NonNegativeInt | list[int | str] | None = None
+    train_classes: list[int | str] | None = None
     max_splits: PositiveInt = 21
 
-    def splits(self, data: Data, rng: Generator) -> list[ro.Split]:
+    def splits(self, data: Any, rng: Generator) -> list[ro.Split]:
+        graph = as_graph(data)
         return [
             ro.Split(
-                train=self.source(data, train),
-                validation=self.source(data, validation) if validation else None,
-                test=self.source(data, test),
+                train=self.source(graph, train),
+                validation=self.source(graph, validation) if validation else None,
+                test=self.source(graph, test),
                 outputs=self.ways,
             )
-            for train, validation, test in self.class_splits(data, rng)
+            for train, validation, test in self.class_splits(graph, rng)
         ]
 
-    def class_splits(self, data: Data, rng: Generator) -> list[ClassSplit]:
-        """Return the classes of each split. A label below zero means unlabelled."""
-        if data.y is None or data.y.ndim != 1:
-            raise ValueError("Episodes need `y` with one class for each node.")
-        classes = data.y[data.y >= 0].unique().tolist()
+    def class_splits(self, data: Any, rng: Generator) -> list[ClassSplit]:
+        """Return the classes of each split."""
+        classes = as_graph(data).classes.tolist()
+        if not classes:
+            raise ValueError("Episodes need labelled nodes, and the graph has none.")
         held_out = self.validation_classes, self.test_classes
         return class_splits(classes, self.ways, self.train_classes, *held_out, self.max_splits, rng)
 
-    def source(self, data: Data, classes: Sequence[int]) -> ro.Source:
+    def source(self, data: Any, classes: Sequence[Any]) -> ro.Source:
         """Return a source of episodes among some classes."""
-        labels = data.y.cpu().numpy()
-        members = [np.flatnonzero(labels == label) for label in classes]
+        graph = as_graph(data)
+        members = [np.flatnonzero(graph.y == graph.classes.get_loc(label)) for label in classes]
         for label, nodes in zip(classes, members, strict=True):
             if len(nodes) < self.shots + self.queries:
                 raise ValueError(
                     f"Class {label} has too few nodes: {len(nodes)}, where {self.shots} shot(s) "
-                    f"and {self.queries} queries are needed. Lower these, or label the class -1."
+                    f"and {self.queries} queries are needed. Lower these, or unlabel the class."
                 )
-        return partial(self._draw, data, members)
+        return partial(self._draw, graph, members)
 
-    def _draw(self, data: Data, members: list[np.ndarray], count: int, rng: Generator) -> ro.Tasks:
+    def _draw(self, graph: Graph, members: list[np.ndarray], count: int, rng: Generator) -> ro.Tasks:
         classes = rng.random((count, len(members))).argsort(axis=1)[:, : self.ways]
-        nodes = np.array([self._pick(data, [members[c] for c in row], rng) for row in classes])
+        sizes = np.array([len(nodes) for nodes in members])
+        places = _distinct(sizes[classes], self.shots + self.queries, rng)
+        nodes = np.concatenate(members)[(sizes.cumsum() - sizes)[classes, None] + places]
+        self._revise(graph, nodes, [[members[c] for c in row] for row in classes], rng)
         labels = np.broadcast_to(np.arange(self.ways)[:, None], nodes.shape)
         parts = slice(self.shots), slice(self.shots, None)
         arrays = [
@@ -78,7 +82,32 @@ class Episodes(ro.Settings):
         ]
         return ro.Tasks(*(torch.from_numpy(array.copy()) for array in arrays))
 
-    def _pick(self, data: Data, members: list[np.ndarray], rng: Generator) -> list[np.ndarray]:
-        """Return each class's support nodes, followed by its query nodes."""
-        size = self.shots + self.queries
-        return [nodes[rng.choice(len(nodes), size, replace=False)] for nodes in members]
+    def _revise(self, graph: Graph, nodes: np.ndarray, members: Any, rng: Generator) -> None:
+        """Change the uniform draw ``[episodes, ways, shots + queries]`` in place."""
+
+
+class FarEpisodes(Episodes):
+    """Episodes whose queries lie far from every support node.
+
+    Attributes:
+        distance: The fewest hops from the support set. A class with too few such nodes gives its
+            farthest ones.
+    """
+
+    distance: Annotated[int, Field(ge=2)] = 4
+
+    def _revise(self, graph: Graph, nodes: np.ndarray, members: Any, rng: Generator) -> None:
+        for episode, classes in zip(nodes, members, strict=True):
+            hops = graph.distances(episode[:, : self.shots].ravel(), self.distance)
+            for row, candidates in zip(episode, classes, strict=True):
+                order = np.argsort(hops[candidates] + rng.random(len(candidates)))
+                row[self.shots :] = candidates[order[-self.queries :]]
+
+
+def _distinct(sizes: np.ndarray, count: int, rng: Generator) -> np.ndarray:
+    """Draw ``count`` distinct numbers below each size, in random order."""
+    found = rng.integers(sizes[..., None], size=(*sizes.shape, count))
+    # Rows without a repeat are uniform already, and drawing them at once is much faster.
+    for row in zip(*np.nonzero((np.diff(np.sort(found)) == 0).any(-1)), strict=True):
+        found[row] = rng.choice(sizes[row], count, replace=False)
+    return found

@@ -56,6 +56,20 @@ class Graph:
         return np.diff(self.adjacency.indptr)
 
     @property
+    def width(self) -> int:
+        """The number of features, or of the columns that stand in for them."""
+        return 32 if self.features is None else self.features.shape[1]
+
+    def distances(self, sources: np.ndarray, most: int) -> np.ndarray:
+        """Return each node's hops from the nearest source, or ``most`` if it is farther."""
+        hops = np.full(len(self), most)
+        for depth in range(most):
+            sources = np.unique(sources[hops[sources] == most])
+            hops[sources] = depth
+            sources = self.adjacency[sources].indices if depth + 1 < most else sources
+        return hops
+
+    @property
     def edge_index(self) -> Any:
         """Both directions of every edge, as torch-geometric takes them."""
         import torch
@@ -134,7 +148,8 @@ def _from_data(data: Any) -> Graph:
     labels = np.array(y, dtype=object) if isinstance(y, list) else _array(y)
     if labels.size != len(labels):
         raise ValueError(f"y has shape {list(labels.shape)}, but needs one class for each node.")
-    return graph.labelled(labels.ravel())
+    # Any negative number marks an unlabelled node, such as torch's ignore_index.
+    return graph.labelled(labels.ravel().clip(-1) if labels.dtype.kind == "i" else labels.ravel())
 
 
 def _from_networkx(source: Any) -> Graph:

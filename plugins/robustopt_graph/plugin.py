@@ -18,9 +18,27 @@ def robustopt_datasets() -> dict[str, Callable[..., Any]]:
 
 @ro.hookimpl
 def robustopt_backbones() -> dict[str, Callable[..., Any]]:
-    return {"sgc": graph.SGC}
+    return {
+        "hop-mix": graph.HopMix,
+        "smoothed": graph.Smoothed,
+        "sgc": graph.SGC,
+        "graphsage": graph.GraphSAGE,
+        "gcn": graph.GCN,
+    }
 
 
 @ro.hookimpl
 def robustopt_samplers() -> dict[str, Callable[..., Any]]:
-    return {"episodes": graph.Episodes}
+    return {"episodes": graph.Episodes, "far-episodes": graph.FarEpisodes}
+
+
+@ro.hookimpl
+def robustopt_learners() -> dict[str, Callable[..., Any]]:
+    return {"proto-maml": graph.ProtoMAML}
+
+
+@ro.hookimpl
+def robustopt_descent(learner: Any) -> Any:
+    # The module's name tells without importing the graph libraries for every learner.
+    ours = type(learner).__module__.startswith("robustopt_graph.")
+    return learner.descent if ours and type(learner) is graph.ProtoMAML else None

@@ -15,7 +15,7 @@ from robustopt.adapter import AdversarialAdapter
 from robustopt.borrowing import seeded
 from robustopt.distributed import rank_and_size
 from robustopt.experiments.evaluation import headline, score
-from robustopt.experiments.measures import Measure
+from robustopt.experiments.measures import Measure, takes_indices
 from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up
 from robustopt.experiments.report import Report
@@ -142,12 +142,12 @@ class _Experiment:
         self, adapters: Sequence[AdversarialAdapter], stream: int, count: int, measure: Measure
     ) -> np.ndarray:
         """Return the ``[splits, count]`` scores on the validation or the test tasks."""
-        rows = []
+        rows, ready = [], (lambda tasks: tasks) if takes_indices(measure) else self._ready
         for index, (adapter, split) in enumerate(zip(adapters, self.splits, strict=True)):
             source = split.test if stream == _TEST else split.validation
             assert source is not None
             tasks = self._draw(source, count, stream, index)
-            rows.append(score(adapter, tasks, measure, self._seed(stream, index), self._ready))
+            rows.append(score(adapter, tasks, measure, self._seed(stream, index), ready))
         return np.stack(rows)
 
     def settings(self, sampler: Sampler, method: Method) -> dict[str, str]:

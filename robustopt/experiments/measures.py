@@ -10,6 +10,12 @@ from robustopt.objectives import bind
 from robustopt.tasks import Tasks
 
 Measure = Callable[[AdversarialAdapter, Tasks], Tensor]
+"""Returns a score for each task, or NaN where it does not apply."""
+
+
+def takes_indices(measure: Measure) -> bool:
+    """A measure that sets ``takes_indices = True`` gets the sampler's indices as its inputs."""
+    return getattr(measure, "takes_indices", False)
 
 
 def accuracy(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:

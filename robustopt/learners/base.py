@@ -1,7 +1,7 @@
 """What the adaptation rule needs from a learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -34,6 +34,9 @@ class Learner(ABC):
     @abstractmethod
     def adapt(self, loss: Tensor) -> None:
         """Take one step down a loss that is summed over the tasks."""
+
+    def start(self, x: Inputs, y: Tensor) -> None:  # noqa: B027
+        """Set the weights that begin at a function of the support set, if there are any."""
 
     def fit(self, x: Inputs, objective: Objective, weight: float) -> None:
         """Take one step down ``weight * objective(self(x))``."""
@@ -75,6 +78,15 @@ class DescentLearner(Learner):
             self._check_unused(loss, slopes)
         stepped = descend(weights, slopes, self.rates)
         self.weights = [release(w) for w in stepped] if self.order is Order.NONE else stepped
+
+    def _begin_at(self, names: Sequence[str], values: Mapping[str, Tensor]) -> None:
+        if unknown := values.keys() - set(names):
+            raise ValueError(f"start returned {sorted(unknown)}, but only {names} are adapted.")
+        weights = [values.get(name, w) for name, w in zip(names, self.weights, strict=True)]
+        self.weights = self.prior = [
+            w if w.requires_grad and self.order is not Order.NONE else w.detach().requires_grad_()
+            for w in weights
+        ]
 
     def _check_unused(self, loss: Tensor, slopes: Sequence[Tensor | None]) -> None:
         """Make sure, once, that weights without a slope are unused rather than bypassed."""

@@ -27,10 +27,10 @@ class Path:
         return f"{self.kind}: {self.reason}"
 
 
-def read_chain(module: nn.Module, tasks: Tasks) -> Chain:
+def read_chain(descent: Descent, tasks: Tasks) -> Chain:
     """Split a model into known and unknown layers, for these inputs."""
     flat = isinstance(tasks.support_x, Tensor) and tasks.support_x.ndim == 3
-    return Chain.of(module) if flat else Chain.opaque()
+    return Chain.of(descent.module) if flat and descent.start is None else Chain.opaque()
 
 
 def choose(

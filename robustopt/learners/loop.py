@@ -60,6 +60,12 @@ class DescentCopy(LoopLearner, DescentLearner):
         self.originals = dict(zip(self._slots.names, self._slots, strict=True))
         self.rates = [descent.rates[name] for name in self.originals]
         self.weights = self.prior = [weight.clone() for weight in self._slots]
+        self._start = descent.start
+
+    def start(self, x: Inputs, y: Tensor) -> None:
+        start, self._start = self._start, None
+        if start is not None:
+            self._begin_at(self._slots.names, start(self.twin, x, y))
 
     @property
     def weights(self) -> list[Tensor]:

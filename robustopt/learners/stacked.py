@@ -1,6 +1,8 @@
 """The stacked learner: every task's weights in one tensor, ``[tasks, ...]``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +48,7 @@ class StackedLearner(DescentLearner):
         self.chain = chain
         self.offset: Tensor | None = None
         self._tasks = tasks
+        self._start = runs[0].start
         self._leading = {n for layer in chain.layers if isinstance(layer, Linear) for n in layer}
         parameters = [dict(run.module.named_parameters()) for run in runs]
         self._adapted = [name for name in parameters[0] if name in runs[0].rates]
@@ -86,7 +89,11 @@ class StackedLearner(DescentLearner):
 
     def __call__(self, x: Inputs) -> Tensor:
         x = self.trace(x)[-1]
-        return self._run_rest(x) if self.chain.rest else x
+        return self._each(self._run_rest, x) if self.chain.rest else x
+
+    def start(self, x: Inputs, y: Tensor) -> None:
+        if self._start is not None:
+            self._begin_at(self._adapted, self._each(partial(self._start, self._twin), x, y))
 
     def trace(self, x: Tensor) -> list[Tensor]:
         """Return the input of every leading layer, and the output of the last."""
@@ -104,17 +111,22 @@ class StackedLearner(DescentLearner):
         return values
 
     def _run_rest(self, x: Inputs) -> Tensor:
-        def run(weights: list[Tensor], x: Inputs) -> Tensor:
+        for name in self.chain.rest:
+            layer = self._twin.get_submodule(name)
+            x = call(layer, x) if name == self.chain.rest[0] else layer(x)
+        return x
+
+    def _each(self, function: Callable[..., Any], *inputs: Inputs) -> Any:
+        """Call a function for every task, with that task's weights in the model."""
+
+        def run(weights: list[Tensor], inputs: Inputs) -> Any:
             self._slots.fill(weights)
-            for name in self.chain.rest:
-                layer = self._twin.get_submodule(name)
-                x = call(layer, x) if name == self.chain.rest[0] else layer(x)
-            return x
+            return function(*inputs)
 
         weights = [self.tensors[name] for name in self._slots.names]
-        axes = tree_map(lambda leaf: 0 if isinstance(leaf, Tensor) else None, (weights, x))
+        axes = tree_map(lambda leaf: 0 if isinstance(leaf, Tensor) else None, (weights, inputs))
         before = self._buffer_versions()
-        outputs = torch.vmap(run, axes, randomness="different")(weights, x)
+        outputs = torch.vmap(run, axes, randomness="different")(weights, inputs)
         if self._buffer_versions() != before:
             raise RuntimeError("the model writes to its buffers")
         return outputs

@@ -2,18 +2,19 @@
 
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-import robustopt as ro
+from robustopt_graph.backbones.propagated import Encoder, Propagated
+from robustopt_graph.graph import Graph, Matrix
+from robustopt_graph.propagation import Step
 
 
-class SGC(ro.Settings):
+class SGC(Propagated):
     """``S^hops X``, computed once, under linear layers; ``S = D^-1/2 (A + I) D^-1/2``.
+
+    Propagation makes the features dense, so it holds nodes × features numbers.
 
     Attributes:
         hops: Rounds of propagation.
@@ -26,19 +27,11 @@ class SGC(ro.Settings):
     hidden: PositiveInt | None = 16
     normalize: Literal["centred", "rows"] = "centred"
 
-    def prepare(self, data: Data) -> Tensor:
-        x = data.x.float()
-        if not x.isfinite().all():
-            node = int((~x.isfinite()).any(1).nonzero()[0])
-            raise ValueError(f"The features of node {node} hold NaN or infinite values.")
-        x = F.normalize(x, p=1 if self.normalize == "rows" else 2)
-        edges, weights = gcn_norm(data.edge_index, num_nodes=len(x))
-        step = torch.sparse_coo_tensor(
-            edges.flip(0), weights, (len(x), len(x)), check_invariants=True
-        )
-        for _ in range(self.hops):
-            x = step @ x
-        return x if self.normalize == "rows" else F.normalize(x - x.mean(0))
+    def floats(self, graph: Graph) -> int:
+        return 3 * len(graph) * graph.width
+
+    def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
+        return self._encode
 
     def build(self, inputs: Tensor, outputs: int) -> nn.Module:
         if self.hidden is None:
@@ -46,3 +39,9 @@ class SGC(ro.Settings):
         return nn.Sequential(
             nn.Linear(inputs.shape[1], self.hidden), nn.Linear(self.hidden, outputs)
         )
+
+    def _encode(self, x: Tensor, step: Step) -> Tensor:
+        x = F.normalize(x.to_dense(), p=1 if self.normalize == "rows" else 2)
+        for _ in range(self.hops):
+            x = step(x)
+        return x if self.normalize == "rows" else F.normalize(x - x.mean(0))

@@ -1,0 +1,41 @@
+"""The training-free baseline."""
+
+import torch.nn.functional as F
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from robustopt_graph.backbones.propagated import Encoder, Propagated
+from robustopt_graph.graph import Graph, Matrix
+from robustopt_graph.propagation import Step, hops
+from robustopt_graph.prototypes import Prototypes
+from robustopt_graph.reduction import Reduction
+
+_WIDTH = 32
+
+
+class Smoothed(Propagated):
+    """TF-IDF, SVD to 32, the mean of the centred hops, and the nearest class mean by cosine.
+
+    Attributes:
+        hops: The last hop; 0 uses the features alone.
+    """
+
+    hops: NonNegativeInt = 16
+
+    def floats(self, graph: Graph) -> int:
+        return 6 * _WIDTH * len(graph)
+
+    def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
+        reduce = Reduction.fit(x, _WIDTH)
+
+        def encode(x: Tensor, step: Step) -> Tensor:
+            total: Tensor | int = 0
+            for hop in hops(step, reduce(x), self.hops):
+                total = total + F.normalize(hop - hop.mean(0))
+            assert isinstance(total, Tensor)
+            return F.normalize(total - total.mean(0))
+
+        return encode
+
+    def build(self, inputs: Tensor, outputs: int) -> nn.Module:
+        return Prototypes(nn.Identity(), inputs.shape[1], outputs, trimmed=False)

@@ -1,0 +1,1 @@
+"""Labels the nodes of a graph from a few examples."""

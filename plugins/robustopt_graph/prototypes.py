@@ -1,0 +1,94 @@
+"""A classifier whose head starts at the class means, and the meta-learner that starts it so."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import robustopt as ro
+
+SCALE = 8.0
+"""Turns cosines into logits."""
+
+
+class Prototypes(nn.Module):
+    """Scores each class by the cosine between an embedded node and the class's row of the head.
+
+    Args:
+        body: Embeds the inputs.
+        width: The size of an embedding.
+        ways: The number of classes.
+        trimmed: Give less weight to an example that lies nearer another class's mean.
+    """
+
+    def __init__(self, body: nn.Module, width: int, ways: int, trimmed: bool = True) -> None:
+        super().__init__()
+        self.body = body
+        self.head = nn.Parameter(torch.zeros(ways, width))
+        self.trimmed = trimmed
+
+    def forward(self, x: Tensor) -> Tensor:
+        return SCALE * self.embed(x) @ self.head.mT
+
+    def embed(self, x: Tensor) -> Tensor:
+        return F.normalize(self.body(x), dim=-1)
+
+    def means(self, z: Tensor, y: Tensor) -> Tensor:
+        """Return the unit-length class means of embeddings, ``[*tasks, ways, width]``."""
+        members = (y[..., None] == torch.arange(len(self.head), device=y.device)).to(z.dtype)
+        means = F.normalize(members.mT @ z, dim=-1)
+        if self.trimmed:
+            belief = (3 * z @ means.mT).softmax(-1)
+            means = F.normalize((members * belief).mT @ z, dim=-1)
+        return means
+
+    def transduce(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        """Return the queries' logits, after soft k-means has moved the means towards them.
+
+        It does not assume that the classes are equally frequent. However many the queries are,
+        they weigh at most as much as ten for each class, so the examples keep their say.
+        """
+        z, others, ways = self.embed(x), self.embed(queries), len(self.head)
+        means = self.means(z, y)
+        anchors = 1.5 * means * F.one_hot(y, ways).sum(-2)[..., None]
+        share = min(1, 10 * ways / others.shape[-2])
+        for _ in range(10):
+            belief = (SCALE * others @ means.mT).softmax(-1)
+            means = F.normalize(anchors + share * belief.mT @ others, dim=-1)
+        return SCALE * others @ means.mT
+
+
+class ProtoMAML(ro.MAML):
+    """MAML on the head of `Prototypes`, from the class means (Triantafillou et al., 2020).
+
+    Args:
+        module: The classifier.
+        lr: The first inner rate, which is then meta-learned.
+    """
+
+    module: Prototypes
+
+    def __init__(self, module: Prototypes, lr: float = 0.1) -> None:
+        if not isinstance(module, Prototypes):
+            raise ValueError("proto-maml needs the backbone hop-mix or smoothed.")
+        super().__init__(module, lr, adapted=["head"])
+        self.log_rate = nn.Parameter(torch.tensor(0.0))
+
+    def descent(self) -> ro.Descent:
+        return replace(
+            super().descent(),
+            rates={"head": self.lr * self.log_rate.exp()},
+            start=lambda model, x, y: {"head": model.means(model.embed(x), y)},
+        )
+
+
+def soft_error(outputs: Tensor, y: Tensor) -> Tensor:
+    """Return the chance of a wrong label, averaged over the classes present.
+
+    Unlike cross-entropy it is bounded, so a mislabelled example cannot dominate an update.
+    """
+    members = (y[:, None] == torch.arange(outputs.shape[-1], device=y.device)).to(outputs.dtype)
+    counts = members.sum(0)
+    right = (outputs.softmax(-1) * members).sum(0) / counts.clamp_min(1)
+    return 1 - right.sum() / (counts > 0).sum()
