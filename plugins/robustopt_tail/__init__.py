@@ -1,4 +1,4 @@
-"""Few-shot node classification: graph data, backbones and episodes."""
+"""Better embeddings for nodes with few links: meta-tail2vec, a default refiner and baselines."""
 
 import lazy_loader
 

@@ -1,0 +1,1 @@
+"""Base embeddings, for users who have none."""
