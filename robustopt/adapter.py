@@ -114,13 +114,18 @@ class AdversarialAdapter:
             (loss * share).backward()
         return sum(losses[1:], losses[0]) / len(tasks)
 
-    def meta_loss(self, tasks: AnyTasks) -> Tensor:
-        """Return the mean meta-loss, which is differentiable unless gradients are off."""
+    def meta_loss(self, tasks: AnyTasks, *, loss: Loss | None = None) -> Tensor:
+        """Return the mean meta-loss, which is differentiable unless gradients are off.
+
+        Args:
+            tasks: The tasks.
+            loss: Measure this on the clean queries, in place of the meta-objective.
+        """
         order = current_order()
         with inner_gradients():
-            losses = list(self._engine.results(_usable(tasks), Job(order)))
-        loss = torch.stack(losses).sum() / len(tasks)
-        return self._checked(loss.detach() if order is Order.NONE else loss, tasks)
+            losses = list(self._engine.results(_usable(tasks), Job(order, loss=loss)))
+        mean = torch.stack(losses).sum() / len(tasks)
+        return self._checked(mean.detach() if order is Order.NONE else mean, tasks)
 
     def predict(
         self, tasks: AnyTasks, *, attack: Adversary | None = None, attack_loss: Loss | None = None

@@ -26,13 +26,17 @@ class Job(NamedTuple):
         order: How much of the adaptation the meta-gradient sees.
         outputs: Return the outputs on the queries, instead of the summed meta-loss.
         attack: Shifts the queries before those outputs are taken.
-        attack_loss: What that attack raises, if not the adapter's loss.
+        loss: What counts on the queries, in place of the learner's own meta-objective.
     """
 
     order: Order
     outputs: bool = False
     attack: Adversary | None = None
-    attack_loss: Loss | None = None
+    loss: Loss | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return not self.outputs and self.loss is None
 
 
 class Engine:
@@ -76,7 +80,7 @@ class Engine:
             return self._granted(Path("loop", reason)), None
         assert isinstance(tasks, Tasks)
         rule, descents = self.rule, [run.describe() for run in self.runs]
-        on_queries = job.attack if job.outputs else rule.query_adversary
+        on_queries = rule.query_adversary if job.is_training else job.attack
         adversaries = [found for found in (rule.adversary, on_queries) if found is not None]
         chain = read_chain(descents[0], tasks)
         path = self._granted(choose(descents, chain, tasks, adversaries))
@@ -87,14 +91,14 @@ class Engine:
             with self.runs[0].kernels():
                 support = bind(self.loss, tasks.support_y, tasks.support_mask)
                 rule.adapt(learner, batch.support, support)
-                if objective is not None and not job.outputs:
+                if objective is not None and job.is_training:
                     return objective(learner.prior, learner.weights)
-                query = bind(job.attack_loss or self.loss, tasks.query_y, tasks.query_mask)
+                query = bind(job.loss or self.loss, tasks.query_y, tasks.query_mask)
                 x = batch.query(on_queries is not None)
                 if job.outputs:
                     outputs, mask = self._outputs(learner, x, query, job), tasks.query_mask
                     return outputs if mask is None else _placed(outputs[mask], mask)
-                return rule.query_loss(learner, x, query)
+                return rule.query_loss(learner, x, query) if job.is_training else query(learner(x))
 
         return path, None if path.kind == "loop" else batched
 
@@ -104,10 +108,12 @@ class Engine:
             copy = TaskLearner(self.runs[index // each], self.rule, self.loss, job.order)
             copy.adapt_to(support_x, support_y)
             if job.outputs:
-                objective = Objective(job.attack_loss or self.loss, y)
+                objective = Objective(job.loss or self.loss, y)
                 outputs = self._outputs(copy.opened(x), x, objective, job)
                 mask = getattr(tasks, "query_mask", None)
                 yield outputs[None] if mask is None else _placed(outputs, mask[index, None])
+            elif job.loss is not None:
+                yield Objective(job.loss, y)(copy.opened(x)(x))
             else:
                 yield copy.meta_loss(x, y)
 

@@ -6,6 +6,10 @@ from .backbones.smoothed import Smoothed as Smoothed
 from .datasets import load_dataset as load_dataset
 from .episodes import Episodes as Episodes
 from .episodes import FarEpisodes as FarEpisodes
+from .evaluation.comparison import evaluate as evaluate
+from .fewshot.model import FewShotModel as FewShotModel
+from .fewshot.model import fit as fit
+from .fewshot.model import load as load
 from .files.labels import read_labels as read_labels
 from .files.reading import read_graph as read_graph
 from .files.storage import load_arrays as load_arrays

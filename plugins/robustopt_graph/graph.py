@@ -76,6 +76,11 @@ class Graph:
 
         return torch.from_numpy(np.stack(self.adjacency.nonzero())).long()
 
+    @property
+    def labels(self) -> np.ndarray:
+        """Each node's label, or None."""
+        return np.append(self.classes.to_numpy(object), None)[self.y]
+
     def labelled(self, labels: Iterable[Any]) -> "Graph":
         """Return the graph with a label for each node. None, NaN and the number -1 mean none."""
         found = pd.Series(labels if isinstance(labels, np.ndarray) else list(labels), dtype=object)

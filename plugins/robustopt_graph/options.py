@@ -16,7 +16,7 @@ def edge_options(command: Callable[..., Any], required: bool = True) -> Callable
         click.option(
             "--edges", type=FILE, required=required, help="Edge list, adjacency list or arrays."
         ),
-        _columns("--edge-columns", "The two ends of an edge, by name or by position from 1."),
+        columns_option("--edge-columns", "The two ends of an edge, by name or by position from 1."),
         click.option(
             "--edge-format",
             type=click.Choice(["table", "adjlist"]),
@@ -30,13 +30,13 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return _with(
         command,
         click.option("--features", type=FILE, help="Table, JSON lists of feature ids, or arrays."),
-        _columns("--feature-columns", "The column of ids, then any others to keep."),
+        columns_option("--feature-columns", "The column of ids, then any others to keep."),
         click.option("--labels", type=FILE, help="The known label of some nodes."),
-        _columns("--label-columns", "The column of nodes and that of labels."),
+        columns_option("--label-columns", "The column of nodes and that of labels."),
     )
 
 
-def _columns(flag: str, text: str) -> Any:
+def columns_option(flag: str, text: str) -> Any:
     def split(_context: Any, _option: Any, value: str | None) -> list[str] | None:
         return None if value is None else value.split(",")
 

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 import robustopt as ro
 
-SCALE = 8.0
+SCALE = 20.0
 """Turns cosines into logits."""
+_SOFT_SCALE = 9.0
+"""The same for soft k-means, where a doubtful query should count for both sides."""
 
 
 class Prototypes(nn.Module):
@@ -43,20 +45,19 @@ class Prototypes(nn.Module):
             means = F.normalize((members * belief).mT @ z, dim=-1)
         return means
 
-    def transduce(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-        """Return the queries' logits, after soft k-means has moved the means towards them.
+    def transduce(self, z: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        """Return embedded queries' logits, after soft k-means has moved the means towards them.
 
         It does not assume that the classes are equally frequent. However many the queries are,
         they weigh at most as much as ten for each class, so the examples keep their say.
         """
-        z, others, ways = self.embed(x), self.embed(queries), len(self.head)
-        means = self.means(z, y)
+        means, ways = self.means(z, y), len(self.head)
         anchors = 1.5 * means * F.one_hot(y, ways).sum(-2)[..., None]
-        share = min(1, 10 * ways / others.shape[-2])
+        share = min(1, 10 * ways / queries.shape[-2])
         for _ in range(10):
-            belief = (SCALE * others @ means.mT).softmax(-1)
-            means = F.normalize(anchors + share * belief.mT @ others, dim=-1)
-        return SCALE * others @ means.mT
+            belief = (_SOFT_SCALE * queries @ means.mT).softmax(-1)
+            means = F.normalize(anchors + share * belief.mT @ queries, dim=-1)
+        return SCALE * queries @ means.mT
 
 
 class ProtoMAML(ro.MAML):
@@ -69,7 +70,7 @@ class ProtoMAML(ro.MAML):
 
     module: Prototypes
 
-    def __init__(self, module: Prototypes, lr: float = 0.1) -> None:
+    def __init__(self, module: Prototypes, lr: float = 0.05) -> None:
         if not isinstance(module, Prototypes):
             raise ValueError("proto-maml needs the backbone hop-mix or smoothed.")
         super().__init__(module, lr, adapted=["head"])

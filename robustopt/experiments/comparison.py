@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from robustopt.adapter import AdversarialAdapter
 from robustopt.borrowing import seeded
@@ -74,10 +75,9 @@ def compare(
         adapters, history = experiment.train(method, folder, settings, name if progress else None)
         report.learners[name] = [adapter.learner for adapter in adapters]
         report.history[name] = history
-        report.scores[name] = {
-            key: experiment.score(adapters, _TEST, episodes, measure)
-            for key, measure in chosen.items()
-        }
+        slow = tqdm(chosen.items(), f"testing {name}", leave=False, disable=not progress, delay=2)
+        scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
+        report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
     return report
 
 
@@ -172,7 +172,7 @@ class _Experiment:
         return source(count, _stream(self.seed, *keys))
 
     def _ready(self, tasks: Tasks) -> Tasks:
-        if self.device == "cpu":
+        if str(self.device) == "cpu":
             return look_up(self.inputs, tasks)
         if isinstance(self.inputs, Tensor):
             return look_up(self.inputs, tasks.to(self.device))

@@ -50,7 +50,7 @@ class PoisonedAccuracy(Settings):
     """Clean-query accuracy after every support sample has moved within an ℓ2 ball.
 
     Each task gets the worse of two attacks: samples move towards the other classes, or, where the
-    adaptation is differentiable, up the gradient of the query loss.
+    adaptation is differentiable, up the gradient of the queries' `margin_loss`.
 
     Attributes:
         radius: The longest move, as a share of the sample's norm.
@@ -73,7 +73,7 @@ class PoisonedAccuracy(Settings):
         def uphill(samples: Tensor) -> Tensor:
             with torch.enable_grad(), scratch_buffers():
                 samples = samples.detach().requires_grad_()
-                loss = adapter.meta_loss(replace(tasks, support_x=samples.view_as(x)))
+                loss = adapter.meta_loss(replace(tasks, support_x=samples.view_as(x)), loss=margin_loss)
                 return torch.autograd.grad(loss, samples, materialize_grads=True)[0]
 
         ball = NormBall(radius=self.radius, steps=self.steps)

@@ -33,5 +33,14 @@ def test_no_class_leaks_and_no_node_is_both_support_and_query(classes, ways, sho
 
 
 def test_every_pair_of_seven_classes_is_held_out_once():
-    splits = graph.Episodes().class_splits(Data(y=torch.arange(7)), np.random.default_rng(0))
+    splits = graph.Episodes().class_splits(Data(y=torch.arange(7), num_nodes=7), np.random.default_rng(0))
     assert [tuple(split.test) for split in splits] == list(itertools.combinations(range(7), 2))
+
+
+def test_far_queries_keep_their_distance_and_their_class():
+    ring = torch.stack([torch.arange(80), torch.arange(80).roll(1)])
+    data = Data(y=torch.arange(80) % 2, edge_index=ring, num_nodes=80)
+    tasks = graph.FarEpisodes(distance=9).source(data, [0, 1])(30, np.random.default_rng(0))
+    gaps = (tasks.query_x[:, :, None] - tasks.support_x[:, None]).abs()
+    assert torch.minimum(gaps, 80 - gaps).min() == 9
+    assert torch.equal(tasks.query_x % 2, tasks.support_x.gather(1, tasks.query_y) % 2)

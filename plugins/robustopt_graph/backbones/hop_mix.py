@@ -14,17 +14,21 @@ DEPTHS = 0, 1, 2, 4, 8, 16
 WIDTH = 32
 WIDE = 256
 """The directions that neighbours share are sought among this many leading ones."""
+_REFERENCES = 2048
+"""Lookalikes are sought among this many nodes."""
+_OWN_VIEWS = len(DEPTHS) + 2
 
 
 class HopMix(Propagated):
-    """Gives each node eight views of 32 numbers, and meta-learns how to mix them.
+    """Gives each node views of 32 numbers, and meta-learns how to mix them.
 
     Six views are hops 0, 1, 2, 4, 8 and 16 of the feature directions that neighbours share. One
-    is the node's own features, and one its place in the graph.
+    is the node's own features, and one its place in the graph. Three more are the same for its
+    lookalikes: the nodes that resemble it, linked or not.
     """
 
     def floats(self, graph: Graph) -> int:
-        per_node = 3 * min(graph.width, WIDE) + 3 * (len(DEPTHS) + 2) * WIDTH
+        per_node = 3 * min(graph.width, WIDE) + 3 * _OWN_VIEWS * WIDTH
         return per_node * len(graph) + 12 * graph.adjacency.nnz
 
     def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
@@ -33,6 +37,7 @@ class HopMix(Propagated):
         shared = _shared_directions(wide, step)
         trust = _trust(wide[:, :WIDTH], graph)
         place = _levelled(structure(graph, WIDTH))
+        shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
 
         def encode(x: Tensor, step: Step) -> Tensor:
             wide = reduce(x)
@@ -40,7 +45,10 @@ class HopMix(Propagated):
             spread = enumerate(hops(step, signal, DEPTHS[-1]))
             views = [trust * (hop - hop.mean(0)) for depth, hop in spread if depth in DEPTHS]
             views += [(1.1 - trust) * own, 0.1 * _levelled(step(place))]
-            return torch.stack([F.pad(view, (0, WIDTH - view.shape[1])) for view in views], 1)
+            views = [F.pad(view, (0, WIDTH - view.shape[1])) for view in views]
+            mixed = torch.cat([sum(views[1:-2], views[0]), *views[-2:]], 1)
+            views += _lookalikes(mixed, shuffled[:_REFERENCES]).split(WIDTH, 1)
+            return torch.stack(views, 1)
 
         return encode
 
@@ -53,16 +61,27 @@ class Mixer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.zeros(len(DEPTHS) + 2, 1))
-        self.tilt = nn.Parameter(torch.zeros(len(DEPTHS) + 2, 1))
+        self.gain = nn.Parameter(torch.zeros(_OWN_VIEWS, 1))
+        self.tilt = nn.Parameter(torch.zeros(_OWN_VIEWS, 1))
         self.lift = nn.Parameter(torch.tensor(0.1))
+        self.likeness = nn.Parameter(torch.full((3, 1), 0.6))
 
     def forward(self, views: Tensor) -> Tensor:
         rank = torch.arange(1, WIDTH + 1, device=views.device, dtype=views.dtype)
-        mixed = views * (self.gain + self.tilt * (rank / 4).log() / 2).exp()
+        own, alike = views.split(_OWN_VIEWS, -2)
+        own = own * (self.gain + self.tilt * (rank / 4).log() / 2).exp()
+        mixed = torch.cat([own[..., :-2, :].sum(-2, keepdim=True), own[..., -2:, :]], -2)
         # One constant coordinate lets the cosine tell a short vector from a long one.
         lift = self.lift.expand(*views.shape[:-2], 1)
-        return torch.cat([mixed[..., :-2, :].sum(-2), mixed[..., -2:, :].flatten(-2), lift], -1)
+        return torch.cat([(mixed + self.likeness * alike).flatten(-2), lift], -1)
+
+
+def _lookalikes(x: Tensor, references: Tensor) -> Tensor:
+    """Average the references' directions, weighted by their likeness to each row, at its length."""
+    unit = F.normalize(x)[None, None]
+    known = unit[:, :, references]
+    mean = F.scaled_dot_product_attention(unit, known, known, scale=10)[0, 0]
+    return mean * torch.linalg.vector_norm(x, dim=1, keepdim=True)
 
 
 def _shared_directions(x: Tensor, step: Step) -> Tensor:

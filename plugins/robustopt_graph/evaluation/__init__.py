@@ -1,0 +1,1 @@
+"""Measures graph models beside the training-free baseline."""

@@ -1,0 +1,86 @@
+"""Compares methods with the training-free baseline, on the same episodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import robustopt as ro
+from robustopt_graph.backbones.hop_mix import DEPTHS, HopMix
+from robustopt_graph.backbones.prepared import Prepared
+from robustopt_graph.backbones.smoothed import Smoothed
+from robustopt_graph.episodes import Episodes
+from robustopt_graph.evaluation.measures import graph_measures
+from robustopt_graph.fewshot.prior import METHOD, AllKnownClasses
+from robustopt_graph.graph import as_graph
+from robustopt_graph.prototypes import ProtoMAML
+
+_CLASS_MEANS = ro.Method(
+    learner=ProtoMAML, adaptation={"steps": 0, "adversary": None}, training=ro.Training(steps=0)
+)
+
+
+def evaluate(
+    data: Any,
+    sampler: Episodes | None = None,
+    backbone: ro.Backbone | None = None,
+    methods: Mapping[str, ro.Method] | None = None,
+    *,
+    robustness: bool = False,
+    edge_attack: bool = False,
+    seed: int = 0,
+    **options: Any,
+) -> ro.Report:
+    """Test the default model, or other methods, on many splits of a graph's classes.
+
+    The first row is `Smoothed` at the depth that scores best on each measure, chosen with
+    hindsight. The second is the features alone.
+
+    Args:
+        data: Anything that `as_graph` takes.
+        sampler: The splits and their episodes; by default, 2-way 1-shot with 10 queries a class.
+        backbone: The model of ``methods``.
+        methods: The rows to compare, in place of the default model.
+        robustness: Also measure attacks, wrong labels, and accuracy by degree and by distance.
+        edge_attack: Also measure adversarial edge flips, which is slow.
+        seed: Decides everything random.
+        **options: ``episodes``, ``device``, ``output`` and ``progress`` of `robustopt.compare`.
+    """
+    if (backbone is None) != (methods is None):
+        raise ValueError("Give a backbone and its methods, or neither.")
+    graph, episodes = as_graph(data), sampler or Episodes(queries=10)
+
+    def run(model: ro.Backbone, splits: Any, rows: Any, **more: Any) -> ro.Report:
+        prepared, measures = Prepared.of(model, graph, seed), more.pop("measures", {})
+        if robustness or edge_attack:
+            # Each backbone has inputs of its own, so attacks on them compare only within one.
+            own = model is backbone
+            found = ro.robustness_measures(episodes.shots)
+            measures |= {k: v for k, v in found.items() if own or k.startswith("wrong labels")}
+            measures |= graph_measures(graph, prepared, seed, edge_attack)
+        settings = {**options, **more, "measures": measures, "seed": seed}
+        return ro.compare(graph, prepared, splits, rows, **settings)
+
+    if backbone is None:
+        extra = {"transductive": _transductive_accuracy}
+        report = run(HopMix(), AllKnownClasses(episodes), {"default": METHOD}, measures=extra)
+        transductive = report.scores["default"].pop("transductive")
+        report.scores["default, transductive"] = {"accuracy": transductive}
+    else:
+        report = run(backbone, episodes, methods)
+    depths = [
+        run(Smoothed(hops=depth), episodes, {"": _CLASS_MEANS}, output=None).scores[""]
+        for depth in DEPTHS
+    ]
+    best = {name: max((each[name] for each in depths), key=np.nansum) for name in depths[0]}
+    return ro.Report({"baseline": best, "features alone": depths[0]}) | report
+
+
+@torch.no_grad()
+def _transductive_accuracy(adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
+    model = adapter.learner.module
+    support, queries = model.embed(tasks.support_x), model.embed(tasks.query_x)
+    guesses = model.transduce(support, tasks.support_y, queries).argmax(-1)
+    return (100.0 * (guesses == tasks.query_y)).mean(1)

@@ -1,0 +1,69 @@
+"""Measures that need to know the graph behind a task."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import robustopt as ro
+from robustopt_graph.backbones.prepared import Prepared
+from robustopt_graph.backbones.propagated import Propagated
+from robustopt_graph.evaluation.attacks import Attacker, flipped
+from robustopt_graph.graph import Graph
+
+_DEGREES = 0, 2, 4, 8, 16
+_FARTHEST = 6
+
+
+@dataclass(frozen=True)
+class _OnNodes:
+    """Accuracy on other inputs than the backbone's own, or on some of the queries."""
+
+    inputs: Callable[[ro.AdversarialAdapter, ro.Tasks], Any]
+    counted: Callable[[ro.Tasks], np.ndarray] | None = None
+    takes_indices = True
+
+    def __call__(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
+        inputs, device = self.inputs(adapter, tasks), next(adapter.parameters()).device
+        outputs = adapter.predict(tasks.map_inputs(lambda nodes: inputs[nodes]).to(device))
+        right = 100.0 * (outputs.argmax(-1).cpu() == tasks.query_y)
+        if self.counted is not None:
+            right[torch.from_numpy(~self.counted(tasks))] = torch.nan
+        return right.nanmean(1)
+
+
+def graph_measures(
+    graph: Graph, prepared: Prepared, seed: int, edge_attack: bool
+) -> dict[str, ro.Measure]:
+    """Return curves of accuracy under attacks on the graph, and by degree and by distance."""
+    backbone, found = prepared.backbone, dict[str, ro.Measure]()
+
+    @cache
+    def after_flips(share: float) -> Any:
+        return Prepared.of(backbone, flipped(graph, share, seed), seed).inputs
+
+    for share in 0.1, 0.25, 0.5:
+        found[f"random flips={share}"] = _OnNodes(lambda *_, share=share: after_flips(share))  # type: ignore[misc]
+    if isinstance(backbone, Propagated):
+        attacker = Attacker(backbone, graph)
+        for radius in () if graph.features is None else (0.01, 0.02, 0.04):
+            found[f"raw features={radius}"] = _OnNodes(partial(attacker.features, radius=radius))
+        if edge_attack:
+            found["adversarial flips=0.05"] = _OnNodes(partial(attacker.edges, share=0.05))
+
+    def of_degree(low: int, tasks: ro.Tasks) -> np.ndarray:
+        degree = graph.degree[tasks.query_x.numpy()]
+        return np.take(_DEGREES, np.digitize(degree, _DEGREES) - 1) == low
+
+    def at_distance(hops: int, tasks: ro.Tasks) -> np.ndarray:
+        pairs = zip(tasks.support_x.numpy(), tasks.query_x.numpy(), strict=True)
+        most = min(hops + 1, _FARTHEST)
+        return np.stack([graph.distances(nodes, most)[others] == hops for nodes, others in pairs])
+
+    among = partial(_OnNodes, lambda *_: prepared.inputs)
+    found |= {f"by degree={low}": among(partial(of_degree, low)) for low in _DEGREES}
+    return found | {f"by distance={n}": among(partial(at_distance, n)) for n in (1, 2, 3, 4, 5, 6)}

@@ -1,0 +1,170 @@
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import torch
+
+import robustopt_graph as graph
+from robustopt_graph.fewshot.calibration import sharpening
+from robustopt_graph.fewshot.estimate import estimate
+
+SUPPORT = {4: "fraud", 5: "ok"}
+QUERIES = [node for node in range(6, 360) if node % 6 >= 4]
+TRUTH = np.array([SUPPORT[node % 6] for node in QUERIES])
+
+
+def hidden(data, first_new=4):
+    data = data.clone()
+    data.y[data.y >= first_new] = -1
+    return data
+
+
+@pytest.fixture(scope="module")
+def model(make_graph):
+    return graph.fit(hidden(make_graph()))
+
+
+def test_new_classes_are_labelled_from_one_example_each(model):
+    table = model.predict(SUPPORT)
+    assert list(table) == ["node", "label", "confidence"]
+    assert table.node.tolist() == QUERIES
+    assert (table.label == TRUTH).mean() > 0.9
+    assert table.confidence.between(0.5, 1).all()
+
+
+def test_a_prediction_depends_on_no_other_query_and_on_no_order(model):
+    whole = model.predict(SUPPORT).set_index("node")
+    some = model.predict(dict(reversed(SUPPORT.items())), nodes=[23, 10, 23])
+    pd.testing.assert_frame_equal(some, whole.loc[[23, 10, 23]].reset_index(), atol=1e-5)
+
+
+def test_examples_keep_their_labels_of_any_type(model):
+    table = model.predict({4: ("a", 1), 10: ("a", 1), 5: -1, 0: 2.5}, nodes=[5, 4, 0, 17])
+    assert table.label.tolist() == [-1, ("a", 1), 2.5, -1]
+    assert table.confidence.tolist()[:3] == [1, 1, 1]
+
+
+def test_one_new_class_competes_with_the_known_ones(model):
+    table = model.predict({4: "new", 10: "new"}, nodes=range(16, 360, 6))
+    assert (table.label == "new").mean() > 0.7
+    assert len(model.examples({4: "new"})[2]) == 5
+
+
+@pytest.mark.parametrize("change", ["no features", "no classes", "sparse", "other units"])
+def test_it_works_on_whatever_the_graph_has(make_graph, change):
+    data = hidden(make_graph(), 0 if change == "no classes" else 4)
+    data.num_nodes = 360
+    if change == "no features":
+        data.x = None
+    elif change == "sparse":
+        data.x = (data.x > 1.5).float().to_sparse()
+    elif change == "other units":
+        data.x = data.x * torch.logspace(-4, 4, 24) + 100
+    support = {node: SUPPORT[node % 6] for node in (4, 5, *QUERIES[:4])}
+    assert (graph.fit(data).predict(support, QUERIES).label == TRUTH).mean() > 0.85
+
+
+def test_transduction_does_not_assume_balanced_queries(model):
+    queries = QUERIES[::2] + QUERIES[1:12:2]
+    table = model.predict(SUPPORT, queries, transductive=True)
+    assert (table.label == [SUPPORT[node % 6] for node in queries]).mean() > 0.9
+
+
+def test_confidence_is_as_high_as_accuracy_on_a_hard_graph(make_graph):
+    data, rng = make_graph(classes=12, signal=0.25), np.random.default_rng(0)
+    data.edge_index = data.edge_index[:, ::3]
+    model, right, confidence = graph.fit(hidden(data, 6)), [], []
+    for _ in range(150):
+        classes = rng.choice(range(6, 12), 2, replace=False)
+        nodes = rng.permutation(60)[:11, None] * 12 + classes
+        table = model.predict(dict(zip(nodes[0], classes, strict=True)), nodes[1:].ravel())
+        right += list(table.label == table.node % 12)
+        confidence += list(table.confidence)
+    assert 0.55 < np.mean(right) < 0.9
+    assert abs(np.mean(confidence) - np.mean(right)) < 0.05
+
+
+def test_sharpening_recovers_a_known_temperature():
+    logits = torch.randn(4000, 3)
+    y = torch.multinomial((2.5 * logits).softmax(-1), 1)[:, 0]
+    assert sharpening(logits, y, guess=0.5) == pytest.approx(2.5, rel=0.12)
+
+
+def test_many_labels_find_a_rule_that_class_means_miss_and_a_rare_class_survives():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1500, 60))
+    x[:, :50] = rng.normal(size=(1500, 45)) @ rng.normal(size=(45, 50))
+    y = (x[:, -1] > 0).astype(int)
+    x[:20, :10], y[:20] = x[:20, :10] + 40, 2
+    data = graph.Graph.of(np.empty((2, 0), int), pd.RangeIndex(1500), x)
+    table = graph.fit(data, {node: y[node] for node in range(18, 1200)}).predict()
+    right = table.label == y[table.node]
+    assert right[table.node >= 1200].mean() > 0.88
+    assert right[table.node < 18].mean() > 0.8
+
+
+def test_the_estimate_is_chance_when_the_labels_are_noise(make_graph):
+    data = make_graph(classes=2, size=200)
+    data.y = data.y[torch.randperm(400)]
+    model = graph.fit(data)
+    found = estimate(model.classifier, *model.examples(None)[:2], False, 0)
+    assert found.low < 50 < found.high
+
+
+def test_networkx_and_scipy_give_what_a_data_gives(make_graph):
+    data = hidden(make_graph())
+    data.x = None
+    expected = graph.fit(data).predict(SUPPORT)
+    labels = {node: int(y) for node, y in enumerate(data.y) if y >= 0}
+    matrix = sp.coo_array((np.ones(data.num_edges), data.edge_index.numpy()), (360, 360))
+    for source in matrix, nx.from_scipy_sparse_array(matrix):
+        found = graph.fit(source, labels).predict(SUPPORT)
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False)
+
+
+def test_a_saved_model_predicts_the_same_and_also_on_a_grown_graph(make_graph, model, tmp_path):
+    model.save(tmp_path / "model")
+    loaded = graph.load(tmp_path / "model")
+    pd.testing.assert_frame_equal(loaded.predict(SUPPORT), model.predict(SUPPORT))
+    grown = make_graph()
+    grown.x = torch.cat([grown.x, grown.x[[10, 11]]])
+    links = torch.tensor([[360, 360, 361, 361], [16, 22, 17, 23]])
+    grown.edge_index, grown.y = torch.cat([grown.edge_index, links], 1), None
+    table = loaded.on(grown).predict(SUPPORT)
+    assert table.node.tolist() == [*QUERIES, 360, 361]
+    assert table.label.tolist()[-2:] == ["fraud", "ok"]
+
+
+def test_a_truncated_model_is_named(model, tmp_path):
+    model.save(path := tmp_path / "model")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="truncated"):
+        graph.load(path)
+
+
+def test_fitting_is_repeatable_and_leaves_the_global_generator_alone(make_graph, model):
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        again = graph.fit(hidden(make_graph())).predict(SUPPORT)
+    pd.testing.assert_frame_equal(again, model.predict(SUPPORT))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("support", "message"),
+    [
+        ({4: "a", 999: "b"}, "999"),
+        ({}, "empty"),
+        (pd.Series(["a", "b"], [4, 4]), "both 'a' and 'b'"),
+    ],
+)
+def test_a_bad_support_set_is_named(model, support, message):
+    with pytest.raises(ValueError, match=message):
+        model.predict(support)
+
+
+@pytest.mark.parametrize("edges", [[[0], [1]], [[0, 1], [0, 1]]])
+def test_a_graph_with_hardly_anything_in_it_still_gets_an_answer(edges):
+    data = graph.as_graph(np.array(edges), num_nodes=3)
+    assert graph.fit(data).predict({0: "a", 1: "b"}).confidence.between(0.5, 1).all()
