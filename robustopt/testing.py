@@ -44,7 +44,7 @@ def check_sampler(sampler: Sampler, data: Any, tasks: int = 32) -> None:
     splits = sampler.splits(data, np.random.default_rng(0))
     assert splits, "The sampler returned no split."
     for split in splits:
-        items = {}
+        items: dict[str, set[bytes]] = {}
         for role in "train", "validation", "test":
             if (source := getattr(split, role)) is None:
                 continue

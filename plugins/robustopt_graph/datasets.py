@@ -43,7 +43,7 @@ def _files(*names: str) -> Callable[[Path], Data]:
 
     def read(folder: Path) -> Data:
         graph = read_graph(*(folder / name for name in names))
-        x = graph.features.toarray() if sp.issparse(graph.features) else graph.features
+        x = sp.csr_array(graph.features).toarray()
         return Data(x=torch.tensor(x), edge_index=graph.edge_index, y=torch.tensor(graph.y))
 
     return read

@@ -69,7 +69,9 @@ class Episodes(ro.Settings):
                 )
         return partial(self._draw, graph, members)
 
-    def _draw(self, graph: Graph, members: list[np.ndarray], count: int, rng: Generator) -> ro.Tasks:
+    def _draw(
+        self, graph: Graph, members: list[np.ndarray], count: int, rng: Generator
+    ) -> ro.Tasks:
         classes = rng.random((count, len(members))).argsort(axis=1)[:, : self.ways]
         sizes = np.array([len(nodes) for nodes in members])
         places = _distinct(sizes[classes], self.shots + self.queries, rng)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-Matrix = np.ndarray | sp.csr_array
+Matrix: TypeAlias = np.ndarray | sp.csr_array
 
 _MOST_NODES = 2**31 - 1
 
@@ -79,7 +79,7 @@ class Graph:
     @property
     def labels(self) -> np.ndarray:
         """Each node's label, or None."""
-        return np.append(self.classes.to_numpy(object), None)[self.y]
+        return np.append(self.classes.to_numpy(object), np.array(None))[self.y]
 
     def labelled(self, labels: Iterable[Any]) -> "Graph":
         """Return the graph with a label for each node. None, NaN and the number -1 mean none."""

@@ -37,12 +37,12 @@ class Reduction:
     def fit(cls, x: Matrix, width: int) -> "Reduction":
         """Fit to what `features_of` returns."""
         sample = x[_some(x.shape[0])] if x.shape[0] > _SAMPLE else x
-        if sp.issparse(x):
+        if not isinstance(x, np.ndarray):
             used = np.bincount(x.indices, minlength=x.shape[1])
             typical = np.bincount(x.indices, abs(x.data), x.shape[1]) / np.maximum(used, 1)
             rarity = 1 + np.log((1 + x.shape[0]) / (1 + used))
             scale, centre = _ratio(rarity, typical), None
-            weighted = normalize(sp.csr_array(sample.multiply(scale)))
+            weighted = normalize(sp.csr_array(sample * scale))
         else:
             scale = _ratio(1, sample.std(0, dtype=np.float64))
             centre = torch.tensor(sample.mean(0, dtype=np.float64)).float()
@@ -63,9 +63,9 @@ def features_of(graph: Graph) -> Matrix:
     x = graph.features
     if x is None:
         return structure(graph).numpy()
-    sparse = sp.issparse(x)
-    if 2 * (x.count_nonzero() if sparse else np.count_nonzero(x)) >= x.shape[0] * x.shape[1]:
-        return x.toarray() if sparse else x
+    used = np.count_nonzero(x if isinstance(x, np.ndarray) else x.data)
+    if 2 * used >= x.shape[0] * x.shape[1]:
+        return x if isinstance(x, np.ndarray) else x.toarray()
     x = sp.csr_array(x, copy=True)
     x.sum_duplicates()
     x.eliminate_zeros()
@@ -93,7 +93,7 @@ def structure(graph: Graph, width: int = 32, rounds: int = 8) -> Tensor:
             basis = torch.addmm(basis, links, basis, beta=0.3)
         basis = basis @ whitening(basis)
     values, rotation = torch.linalg.eigh(basis.T @ (links @ basis))
-    return basis @ (rotation * values.clamp_min(0).square()).flip(1)[:, :width]
+    return basis @ (rotation * values.where(values > 0.01, 0).square()).flip(1)[:, :width]
 
 
 def whitening(x: Tensor, ridge: float = 1e-6) -> Tensor:
@@ -108,4 +108,4 @@ def _some(nodes: int) -> np.ndarray:
 
 def _ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:
     """Divide, and give a column that never varies no weight."""
-    return (above / np.where(below > 0, below, np.inf)).astype(np.float32)
+    return (above / np.where(below > 1e-30, below, np.inf)).astype(np.float32)

@@ -50,7 +50,7 @@ def plot(report: Report, path: Path | str) -> None:
         panel.set(xlabel="meta-update", ylabel="training loss" if column == "loss" else column)
 
     lines = {line.get_label(): line for panel in panels for line in panel.lines}
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(handles=lines.values(), loc="outside upper center", ncols=5, frameon=False)
     with atomic_write(path) as draft:
         figure.savefig(draft, dpi=110)
 

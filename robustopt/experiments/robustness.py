@@ -73,7 +73,9 @@ class PoisonedAccuracy(Settings):
         def uphill(samples: Tensor) -> Tensor:
             with torch.enable_grad(), scratch_buffers():
                 samples = samples.detach().requires_grad_()
-                loss = adapter.meta_loss(replace(tasks, support_x=samples.view_as(x)), loss=margin_loss)
+                loss = adapter.meta_loss(
+                    replace(tasks, support_x=samples.view_as(x)), loss=margin_loss
+                )
                 return torch.autograd.grad(loss, samples, materialize_grads=True)[0]
 
         ball = NormBall(radius=self.radius, steps=self.steps)

@@ -33,7 +33,9 @@ def test_no_class_leaks_and_no_node_is_both_support_and_query(classes, ways, sho
 
 
 def test_every_pair_of_seven_classes_is_held_out_once():
-    splits = graph.Episodes().class_splits(Data(y=torch.arange(7), num_nodes=7), np.random.default_rng(0))
+    splits = graph.Episodes().class_splits(
+        Data(y=torch.arange(7), num_nodes=7), np.random.default_rng(0)
+    )
     assert [tuple(split.test) for split in splits] == list(itertools.combinations(range(7), 2))
 
 

@@ -98,7 +98,7 @@ def test_many_labels_find_a_rule_that_class_means_miss_and_a_rare_class_survives
     y = (x[:, -1] > 0).astype(int)
     x[:20, :10], y[:20] = x[:20, :10] + 40, 2
     data = graph.Graph.of(np.empty((2, 0), int), pd.RangeIndex(1500), x)
-    table = graph.fit(data, {node: y[node] for node in range(18, 1200)}).predict()
+    table = graph.fit(data).predict({node: y[node] for node in range(18, 1200)})
     right = table.label == y[table.node]
     assert right[table.node >= 1200].mean() > 0.88
     assert right[table.node < 18].mean() > 0.8

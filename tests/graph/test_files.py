@@ -28,7 +28,10 @@ def file(tmp_path):
 
 
 def pairs(graph):
-    return {tuple(sorted(graph.ids[list(pair)])) for pair in zip(*graph.adjacency.nonzero(), strict=True)}
+    return {
+        tuple(sorted(graph.ids[list(pair)]))
+        for pair in zip(*graph.adjacency.nonzero(), strict=True)
+    }
 
 
 @pytest.mark.parametrize(
@@ -133,7 +136,11 @@ def test_json_feature_ids_stay_sparse(file):
         ("edges", "source,target\n", "no edges"),
         ("edges", "\n", "empty"),
         ("edges", b"\x93NUMPY\x01\x00\x00", "not text"),
-        ("labels", "node,label\n7,a\nNA,b\n7,b\n", "line 4: '7' is labelled 'b', but 'a' in line 2"),
+        (
+            "labels",
+            "node,label\n7,a\nNA,b\n7,b\n",
+            "line 4: '7' is labelled 'b', but 'a' in line 2",
+        ),
         ("labels", "node,label\n7,ok\nNA,OK\n", "line 3.*letter case"),
         ("labels", "node,label\n7.0,a\n8.0,b\n", "only 0 of its 2 ids"),
         ("labels", "node,age,city\n7,1,a\n", "--label-columns"),

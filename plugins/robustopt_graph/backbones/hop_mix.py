@@ -32,11 +32,12 @@ class HopMix(Propagated):
         return per_node * len(graph) + 12 * graph.adjacency.nnz
 
     def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
-        reduce = Reduction.fit(x, WIDE)
+        # The columns that stand in for missing features are weighted and ordered already.
+        reduce = nn.Identity() if graph.features is None else Reduction.fit(x, WIDE)
         wide = _levelled(reduce(as_tensor(x)))
         shared = _shared_directions(wide, step)
         trust = _trust(wide[:, :WIDTH], graph)
-        place = _levelled(structure(graph, WIDTH))
+        place = wide if graph.features is None else _levelled(structure(graph, WIDTH))
         shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
 
         def encode(x: Tensor, step: Step) -> Tensor:

@@ -102,7 +102,7 @@ class GCN(_Sampled):
 
 
 class _Tree(nn.Module):
-    """Runs layers from the leaves to the root. Node ``i`` has children ``f i + 1`` to ``f i + f``."""
+    """Runs layers from the leaves up. Node ``i`` has the children ``f i + 1`` to ``f i + f``."""
 
     def __init__(self, layers: list[SAGEConv], fanout: int) -> None:
         super().__init__()

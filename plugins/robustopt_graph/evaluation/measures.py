@@ -47,10 +47,10 @@ def graph_measures(
         return Prepared.of(backbone, flipped(graph, share, seed), seed).inputs
 
     for share in 0.1, 0.25, 0.5:
-        found[f"random flips={share}"] = _OnNodes(lambda *_, share=share: after_flips(share))  # type: ignore[misc]
+        found[f"random flips={share}"] = _OnNodes(lambda *_, share=share: after_flips(share))
     if isinstance(backbone, Propagated):
         attacker = Attacker(backbone, graph)
-        for radius in () if graph.features is None else (0.01, 0.02, 0.04):
+        for radius in [] if graph.features is None else [0.01, 0.02, 0.04]:
             found[f"raw features={radius}"] = _OnNodes(partial(attacker.features, radius=radius))
         if edge_attack:
             found["adversarial flips=0.05"] = _OnNodes(partial(attacker.edges, share=0.05))

@@ -11,15 +11,15 @@ _FACTORS = torch.logspace(-1.5, 1.5, 61)
 _MOST_ROWS = 4000
 
 
-def sharpening(logits: Tensor, y: Tensor, guess: float) -> float:
+def sharpening(logits: Tensor, y: Tensor, guess: float, bias: Tensor | float = 0) -> float:
     """Return the factor for logits under which the labels are most likely (temperature scaling).
 
     A log-normal prior around ``guess`` keeps a few lucky examples from claiming certainty.
     """
     rows = slice(None, None, 1 + len(y) // _MOST_ROWS)
     logits, y = guess * logits[rows].cpu(), y[rows].cpu()
-    losses = torch.stack([F.cross_entropy(f * logits, y, reduction="sum") for f in _FACTORS])
-    return guess * float(_FACTORS[(losses + 2 * _FACTORS.log().square()).argmin()])
+    losses = [F.cross_entropy(factor * logits + bias, y, reduction="sum") for factor in _FACTORS]
+    return guess * float(_FACTORS[(torch.stack(losses) + 2 * _FACTORS.log().square()).argmin()])
 
 
 def folds(y: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:

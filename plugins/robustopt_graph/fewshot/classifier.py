@@ -54,15 +54,17 @@ class Classifier:
             shots = int(1 / np.mean(1 / counts) + 0.5)
             factor = self._factor_of_episodes(len(counts), shots, transductive)
             return (factor * means(nodes, y, queries)).softmax(-1)
-        held = out_of_fold(means, nodes, y)
-        chances = (sharpening(*held, guess=0.5) * means(nodes, y, queries)).softmax(-1)
-        common = counts >= _COMMON
+        held, truth = out_of_fold(means, nodes, y)
+        # A class may have few examples because it is rare or because it is new; this meets halfway.
+        bias, common = torch.tensor(counts).log() / 2, torch.tensor(counts >= _COMMON)
+        chances = (sharpening(held, truth, 0.5, bias) * means(nodes, y, queries) + bias).softmax(-1)
         if common.sum() > 1:
-            examples = nodes[common[y]], (common.cumsum() - 1)[y[common[y]]]
-            rival = out_of_fold(self.probe(), *examples)
-            if _accuracy(*rival) > _accuracy(*_among(*held, torch.from_numpy(common))):
+            many = common.numpy()[y]
+            examples = nodes[many], np.unique(y[many], return_inverse=True)[1]
+            rival, among = out_of_fold(self.probe(), *examples), common[truth]
+            if _accuracy(*rival) > _accuracy(held.where(common, -torch.inf)[among], truth[among]):
+                # The probe would ignore rare classes, so it only divides the common ones' share.
                 scores = sharpening(*rival, guess=8.0) * self.probe()(*examples, queries)
-                # Rare classes keep their share, which the probe would take from them.
                 chances[:, common] = chances[:, common].sum(1, keepdim=True) * scores.softmax(-1)
         return chances
 
@@ -104,10 +106,6 @@ def _thinned(nodes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rank = pd.Series(y[order]).groupby(y[order]).cumcount().to_numpy()
     kept = order[(rank < 100) | (np.arange(len(y)) < _MOST_EXAMPLES)]
     return nodes[kept], y[kept]
-
-
-def _among(logits: Tensor, y: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    return logits[classes[y]].masked_fill(~classes, -torch.inf), y[classes[y]]
 
 
 def _accuracy(logits: Tensor, y: Tensor) -> Tensor:

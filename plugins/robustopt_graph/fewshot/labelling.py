@@ -40,7 +40,7 @@ def classify(
         if examples.nunique() > 1:
             # The support's classes count as new, so the prior must not learn from them.
             hidden = np.isin(graph.y, np.flatnonzero(graph.classes.isin(examples)))
-            graph = graph.labelled(np.where(hidden, None, graph.labels))
+            graph = graph.labelled(np.where(hidden, -1, graph.labels))
     elif not asked.any():
         log.warning("Every node has a label already, so there is none to predict.")
     model = fit(graph, seed=seed, device=device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from robustopt_graph.fewshot.probe import Probe
 from robustopt_graph.files.tables import File
 from robustopt_graph.graph import Graph, as_graph
 
-Labels = Mapping[Any, Any] | pd.Series
+Labels: TypeAlias = Mapping[Any, Any] | pd.Series
 """The label of each of some nodes."""
 
 
@@ -125,7 +125,7 @@ def _pairs(graph: Graph, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions of the nodes, each once, and their labels."""
     if not hasattr(labels, "items") or isinstance(labels, pd.DataFrame):
         raise TypeError(f"Give labels as {{node: label}}, not as a {type(labels).__name__}.")
-    pairs, found = list(labels.items()), {}
+    pairs, found = list(labels.items()), dict[int, Any]()
     for position, (node, label) in zip(graph.locate([n for n, _ in pairs]), pairs, strict=True):
         label = label.item() if hasattr(label, "item") else label
         if pd.isna(label) is not True and found.setdefault(position, label) != label:

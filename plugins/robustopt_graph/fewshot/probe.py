@@ -10,7 +10,7 @@ from robustopt_graph.graph import Graph
 from robustopt_graph.propagation import hops, step_of
 from robustopt_graph.reduction import reduced, structure
 
-_RIDGE = 1.0
+_RIDGE = 2.0
 
 
 class Probe:

@@ -21,11 +21,11 @@ def save(path: File, graph: Graph, views: Tensor, prior: dict[str, Tensor]) -> N
     arrays |= {"views": views.cpu().numpy(), "y": graph.y}
     shapes = {}
     for name, matrix in ("adjacency", graph.adjacency), ("features", graph.features):
-        if sp.issparse(matrix):
+        if isinstance(matrix, np.ndarray):
+            arrays[name] = matrix
+        elif matrix is not None:
             arrays |= {f"{name}.{part}": getattr(matrix, part) for part in _SPARSE}
             shapes[name] = matrix.shape
-        elif matrix is not None:
-            arrays[name] = matrix
     names = {key: [_plain(name) for name in getattr(graph, key)] for key in ("ids", "classes")}
     save_arrays(path, _KIND, FORMAT, arrays, {**names, "sparse": shapes})
 

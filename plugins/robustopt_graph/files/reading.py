@@ -43,7 +43,7 @@ def read_graph(
         label_columns: The column of nodes and that of labels.
         known: Ids from other files, which tell a header from data.
     """
-    sources = [None if path is None else _opened(path) for path in (features, labels)]
+    sources = [_opened(path) for path in (features, labels)]
     listed = [s.text(0).iloc[1:] for s in sources if isinstance(s, Table)]
     known = pd.concat([pd.Series(known, dtype=str), *listed])
     pairs, linked = read_edges(edges, edge_columns, edge_format, known)
@@ -65,8 +65,8 @@ def read_graph(
     return graph.labelled(given.reindex(ids).to_numpy(object, na_value=None))
 
 
-def _opened(path: File) -> Any:
-    return path if suffix(path) in (*arrays.SUFFIXES, ".json") else read_table(path)
+def _opened(path: File | None) -> Any:
+    return path if path is None or suffix(path) in (*arrays.SUFFIXES, ".json") else read_table(path)
 
 
 def _in_order(ids: pd.Index) -> pd.Index:

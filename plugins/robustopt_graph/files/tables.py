@@ -201,7 +201,7 @@ def _trimmed(table: Table) -> Table:
         ragged[:start] = (
             first[:start].isin(ids) & first[:start].ne("") | first[:start].str.isdigit()
         )
-    for row in np.flatnonzero(ragged):
+    for row in np.flatnonzero(ragged).tolist():
         if not first.iloc[row].startswith(("#", "%")):
             problem = f"it has {widths[row]} cell(s) where the table has {width}"
             raise table.error(cells.index[row], f"{problem}. Mend it, or start it with '# '")
