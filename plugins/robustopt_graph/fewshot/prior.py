@@ -1,6 +1,7 @@
 """How the default model's prior is meta-trained on a graph's known classes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,9 +67,10 @@ def train_prior(graph: Graph, views: Tensor, seed: int) -> dict[str, Tensor]:
         learner: nn.Module = METHOD.learner(HopMix().build(views, 2)).to(views.device)
     else:
         parts = Prepared(HopMix(), views), _AllClasses(), {"prior": METHOD}
-        report = ro.compare(
-            graph, *parts, episodes=1, seed=seed, device=views.device, progress=False
-        )
+        with _one_thread(), torch.inference_mode(False):
+            report = ro.compare(
+                graph, *parts, episodes=1, seed=seed, device=views.device, progress=False
+            )
         (learner,) = report.learners["prior"]
     return {name: value for name, value in learner.state_dict().items() if name != "module.head"}
 
@@ -89,3 +91,14 @@ def classes_with(graph: Graph, nodes: int) -> list[Any]:
 def _split(graph: Graph, classes: Sequence[Any], ways: int) -> ro.Split:
     source = Episodes(ways=ways, shots=_SHOTS, queries=_QUERIES).source(graph, classes)
     return ro.Split(train=source, validation=source, test=source, outputs=ways, loss=soft_error)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Tensors this small gain nothing from threads, which on a busy machine wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
