@@ -72,6 +72,22 @@ def features_of(graph: Graph) -> Matrix:
     return x
 
 
+def without_noise_floor(x: np.ndarray) -> np.ndarray:
+    """Zero the faint entries, if the matrix is a few strong ones a row on a floor of noise.
+
+    The floor must cover most entries and hold under 5% of the energy, and most columns must rise
+    above it, so that a column in small units is never taken for noise.
+    """
+    sizes = np.abs(x[:: 1 + len(x) // 2000], dtype=np.float64)
+    energy = np.square(sizes)
+    floor = (energy * sizes).sum() / (4 * energy.sum() + 1e-300)
+    faint = (sizes > 0) & (sizes < floor)
+    spread = (sizes >= floor).any(0).mean()
+    if faint.mean() > 0.5 and energy[faint].sum() < 0.05 * energy.sum() and spread > 0.5:
+        return np.where(np.abs(x) < floor, np.float32(0), x)
+    return x
+
+
 def reduced(graph: Graph, width: int) -> Tensor:
     """Return the nodes' `Reduction`, ``[nodes, width]`` or narrower."""
     x = features_of(graph)

@@ -1,5 +1,6 @@
 """The default backbone: label-free views of each node, and a small prior that mixes them."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from robustopt_graph.backbones.propagated import Encoder, Propagated
 from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, as_tensor, hops
 from robustopt_graph.prototypes import Prototypes
-from robustopt_graph.reduction import Reduction, structure, whitening
+from robustopt_graph.reduction import Reduction, structure, whitening, without_noise_floor
 
 DEPTHS = 0, 1, 2, 4, 8, 16
 WIDTH = 32
@@ -26,6 +27,9 @@ class HopMix(Propagated):
     is the node's own features, and one its place in the graph. Three more are the same for its
     lookalikes: the nodes that resemble it, linked or not.
     """
+
+    def screened(self, x: np.ndarray) -> np.ndarray:
+        return without_noise_floor(x)
 
     def floats(self, graph: Graph) -> int:
         per_node = 3 * min(graph.width, WIDE) + 3 * _OWN_VIEWS * WIDTH

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import robustopt as ro
@@ -29,17 +30,26 @@ class Attacker:
         self._x, self._step = features_of(graph), step_of(graph)
 
     def features(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float) -> Tensor:
-        """Move each node's raw features by at most ``radius`` times their length."""
+        """Move each node's raw features up the gradient, by ``radius`` times their length.
+
+        A backbone may screen out a thinly spread shift, so this also tries one on the features
+        that a node has and one on a single feature, and keeps the most harmful.
+        """
         require_memory("An attack on features", 8 * len(self._graph) * self._graph.width)
         clean = as_tensor(self._x).to_dense()
+        with torch.enable_grad():
+            x = clean.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(_margin(adapter, tasks, self._encode(x, self._step)), x)
+        steepest = torch.arange(x.shape[1]) == slope.abs().argmax(1, keepdim=True)
+        length = radius * clean.norm(dim=1, keepdim=True)
 
-        def gradient(x: Tensor) -> Tensor:
-            with torch.enable_grad():
-                inputs = self._encode(x.requires_grad_(), self._step)
-                return torch.autograd.grad(_margin(adapter, tasks, inputs), x)[0]
+        @torch.no_grad()
+        def after(direction: Tensor) -> Tensor:
+            shifted = clean.addcmul(length, F.normalize(direction, eps=1e-30)).numpy()
+            return self._encode(torch.from_numpy(self._backbone.screened(shifted)), self._step)
 
-        shift = ro.NormBall(radius=radius, steps=4, step_size=0.5)(gradient, clean)
-        return self._encode(clean + shift, self._step)
+        tries = map(after, (slope, slope * (clean != 0), slope * steepest))
+        return max(tries, key=lambda inputs: _margin(adapter, tasks, inputs).item())
 
     def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Tensor:
         """Flip a share of the edges, chosen by PRBCD (Geisler et al., 2021)."""
