@@ -43,8 +43,30 @@ def linked(links: sp.csr_array, nodes: np.ndarray, others: np.ndarray) -> np.nda
     return links[nodes.ravel(), others.ravel()].reshape(nodes.shape) != 0
 
 
-def averaging(links: sp.csr_array) -> sp.csr_array:
-    """Return ``D^-1 A``, which averages over neighbours. An empty row stays empty."""
-    degree = np.diff(links.indptr)
-    shares = np.repeat(1 / np.maximum(degree, 1), degree).astype(np.float32)
+def averaging(links: sp.csr_array, weights: np.ndarray | None = None) -> sp.csr_array:
+    """Return ``D^-1 A``, which averages over neighbours, each by its weight if they have any."""
+    weights = np.ones(links.shape[1], np.float32) if weights is None else weights.astype(np.float32)
+    shares = weights[links.indices] / np.repeat(links @ weights, np.diff(links.indptr))
     return sp.csr_array((shares, links.indices, links.indptr), shape=links.shape)
+
+
+def without(links: sp.csr_array, nodes: np.ndarray, others: np.ndarray) -> sp.csr_array:
+    """Return the adjacency matrix without the links between these pairs, in either direction."""
+    cut = sp.csr_array((np.ones(len(nodes), bool), (nodes, others)), shape=links.shape)
+    return (links > cut + cut.T).astype(np.float32)
+
+
+def filled(links: sp.csr_array, x: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each unknown row the mean of its known neighbours, working outwards.
+
+    Returns:
+        The rows, and which are now known. The others have no path to a known node, and are zero.
+    """
+    x, known = np.where(known[:, None], x, 0), known.copy()
+    front = np.flatnonzero(~known & (links @ known > 0))
+    while len(front):
+        rows = links[front]
+        x[front] = rows @ x / (rows @ known)[:, None]
+        known[front] = True
+        front = np.unique(rows.indices[~known[rows.indices]])
+    return x, known

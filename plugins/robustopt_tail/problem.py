@@ -1,0 +1,59 @@
+"""What every method is given: links, a vector for each node, and the division into heads and tails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A graph with base embeddings.
+
+    Attributes:
+        links: The adjacency matrix: symmetric and binary, with no self-loops.
+        x: A float32 vector for each node.
+        max_degree: A node with at most this many neighbours is a tail.
+        guessed: True where a vector is a stand-in for one that was not given.
+    """
+
+    links: sp.csr_array
+    x: np.ndarray
+    max_degree: int = 5
+    guessed: np.ndarray | np.bool_ = np.False_
+
+    @cached_property
+    def degree(self) -> np.ndarray:
+        """The number of distinct other neighbours of each node."""
+        return np.diff(self.links.indptr)
+
+    @cached_property
+    def is_head(self) -> np.ndarray:
+        """True for the nodes whose vectors are trusted, and kept."""
+        return (self.degree > self.max_degree) & ~self.guessed
+
+    @cached_property
+    def heads(self) -> np.ndarray:
+        return np.flatnonzero(self.is_head)
+
+    @cached_property
+    def tails(self) -> np.ndarray:
+        """The nodes to refine: all but heads and isolated nodes."""
+        return np.flatnonzero(~self.is_head & (self.degree > 0))
+
+    def with_tails(self, vectors: np.ndarray) -> np.ndarray:
+        """Return all the vectors, with these in place of the tails' own."""
+        x = self.x.copy()
+        x[self.tails] = vectors
+        return x
+
+    def divided_heads(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return heads to train on, and the fifth that is held out to choose the step to keep."""
+        held, rest = np.split(rng.permutation(self.heads), [-(-len(self.heads) // 5)])
+        return rest, held
+
+
+Method = Callable[[Problem, int], np.ndarray]
+"""``method(problem, seed)`` returns a new vector for each of ``problem.tails``."""
