@@ -1,4 +1,4 @@
-"""What every method is given: links, a vector for each node, and the division into heads and tails."""
+"""What every method is given: links, base vectors, and which nodes are heads and tails."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+
+from robustopt_graph import Graph
+
+MAX_DEGREE = 5
+"""The slides call a node a tail if it has at most this many neighbours."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +26,7 @@ class Problem:
 
     links: sp.csr_array
     x: np.ndarray
-    max_degree: int = 5
+    max_degree: int = MAX_DEGREE
     guessed: np.ndarray | np.bool_ = np.False_
 
     @cached_property
@@ -57,3 +62,6 @@ class Problem:
 
 Method = Callable[[Problem, int], np.ndarray]
 """``method(problem, seed)`` returns a new vector for each of ``problem.tails``."""
+
+Base = Callable[[Graph, int], np.ndarray]
+"""``base(graph, seed)`` returns a float32 vector for each node, in the graph's order."""

@@ -11,6 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 import robustopt as ro
 from robustopt_graph import Graph
 from robustopt_tail import neighbours
+from robustopt_tail.problem import MAX_DEGREE
 
 
 class DeepWalk(ro.Settings):
@@ -22,6 +23,8 @@ class DeepWalk(ro.Settings):
         length: Nodes in a walk.
         window: Farthest context, in steps.
         epochs: Passes over the walks.
+        boost: How many times more walks start at a tail. Above 1 this is the Biased walk baseline.
+        max_degree: A tail has at most this many neighbours.
     """
 
     width: PositiveInt = 128
@@ -29,6 +32,8 @@ class DeepWalk(ro.Settings):
     length: PositiveInt = 40
     window: PositiveInt = 5
     epochs: PositiveInt = 3
+    boost: PositiveInt = 1
+    max_degree: PositiveInt = MAX_DEGREE
 
     def __call__(self, graph: Graph, seed: int = 0) -> np.ndarray:
         """Return ``[nodes, width]`` vectors. An isolated node keeps its small random start."""
@@ -49,15 +54,13 @@ class DeepWalk(ro.Settings):
 
     def wander(self, graph: Graph, rng: Generator) -> np.ndarray:
         """Return ``[walks, length]`` nodes, starting from every node that has a link."""
-        starts = self._starts(np.flatnonzero(graph.degree), graph)
+        counts = self.walks * np.where(graph.degree > self.max_degree, 1, self.boost)
+        starts = np.arange(len(graph)).repeat(counts * (graph.degree > 0))
         paths = np.empty((self.length, len(starts)), np.int32)
         paths[0] = rng.permutation(starts)
         for place in range(1, self.length):
             paths[place] = self._next(graph.adjacency, paths[:place], rng)
         return paths.T
-
-    def _starts(self, nodes: np.ndarray, graph: Graph) -> np.ndarray:
-        return nodes.repeat(self.walks)
 
     def _next(self, links: sp.csr_array, paths: np.ndarray, rng: Generator) -> np.ndarray:
         return neighbours.step(links, paths[-1], rng)

@@ -1,0 +1,1 @@
+"""Measures what refinement does for node classification and link prediction."""

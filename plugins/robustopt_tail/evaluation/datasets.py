@@ -1,0 +1,66 @@
+"""The labelled graphs of the benchmarks, from the folder that ``ROBUSTOPT_DATA`` names."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.io import loadmat
+
+import robustopt as ro
+from robustopt_graph import Graph, read_graph, read_text
+
+
+@dataclass(frozen=True, eq=False)
+class Benchmark:
+    """A graph with labels.
+
+    Attributes:
+        graph: The graph.
+        labels: ``[nodes, classes]``, True where a node is in a class. A node may be in several.
+        test: The positions of a fixed set of test nodes, if the graph comes with one.
+    """
+
+    graph: Graph
+    labels: np.ndarray
+    test: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, graph: Graph, test: np.ndarray | None = None) -> "Benchmark":
+        """Take the labels from the graph."""
+        return cls(graph, graph.y[:, None] == np.arange(len(graph.classes)), test)
+
+
+def _authors(folder: Path) -> Benchmark:
+    graph = read_graph(folder / "graph.adjlist", labels=folder / "node_class.txt")
+    return Benchmark.of(graph, graph.locate(read_text(folder / "test.csv").split()))
+
+
+def _dblp(folder: Path) -> Benchmark:
+    graph, classes = read_graph(folder / "dblp.ungraph"), read_text(folder / "dblp.cmty")
+    members = [graph.ids.isin(line.split()) for line in classes.splitlines()]
+    return Benchmark(graph, np.stack(members, axis=1))
+
+
+def _blogcatalog(folder: Path) -> Benchmark:
+    path = folder / "blogcatalog.mat"
+    return Benchmark(read_graph(path), loadmat(path)["group"].toarray() > 0)
+
+
+NAMED: dict[str, Callable[[Path], Benchmark]] = {
+    "wiki": _authors,
+    "email": _authors,
+    "dblp": _dblp,
+    "blogcatalog-multilabel": _blogcatalog,
+}
+
+
+def load_benchmark(name: str) -> Benchmark:
+    """Read ``wiki``, ``email``, ``dblp`` or ``blogcatalog-multilabel``."""
+    if name not in NAMED:
+        raise ValueError(f"No benchmark is named {name!r}. {ro.hint(name, NAMED)}")
+    root = os.environ.get("ROBUSTOPT_DATA")
+    if not root or not Path(root, name).is_dir():
+        raise FileNotFoundError(f"Set ROBUSTOPT_DATA to a folder that holds the folder {name}.")
+    return NAMED[name](Path(root, name))
