@@ -22,11 +22,15 @@ _HEAD_SHARE, _TAIL_SHARE, _SWEEPS = 0.4, 0.05, 8
 _SUPPORT = 5
 
 
+def spreading(problem: Problem) -> sp.csr_array:
+    """Return ``W``, which averages over neighbours and discounts the hubs among them."""
+    return neighbours.averaging(problem.links, problem.degree.clip(1) ** -HUB_DISCOUNT)
+
+
 def smoothed(problem: Problem) -> np.ndarray:
     """Iterate ``z = s x + (1 - s) W z``, in which a head keeps a larger share ``s`` than a tail."""
     share = np.where(problem.is_head, _HEAD_SHARE, _TAIL_SHARE).astype(np.float32)[:, None]
-    spread = neighbours.averaging(problem.links, problem.degree.clip(1) ** -HUB_DISCOUNT)
-    z = problem.x
+    spread, z = spreading(problem), problem.x
     for _ in range(_SWEEPS):
         z = share * problem.x + (1 - share) * (spread @ z)
     return z
@@ -51,8 +55,8 @@ class Context:
         """Describe the nodes of a problem whose vectors are centred and of about unit length."""
         x, z = torch.from_numpy(problem.x), torch.from_numpy(smoothed(problem))
         traits = [
-            torch.ones(len(x)),
-            torch.from_numpy(problem.degree).clamp(1).log(),
+            x.new_ones(len(x)),
+            torch.from_numpy(problem.degree).float().clamp(1).log(),
             torch.from_numpy(problem.is_head).float(),
             F.cosine_similarity(x, z),
             z.norm(dim=1),
@@ -74,7 +78,9 @@ class Context:
         support = query[:, 0, :_SUPPORT]
         wanted = F.normalize(self.views[support, 0], dim=-1)
         targets = wanted[:, 0] if targets is None else targets
-        return ro.Tasks(self._inputs(self.near[support]), wanted, self._inputs(query), targets[:, None])
+        return ro.Tasks(
+            self._inputs(self.near[support]), wanted, self._inputs(query), targets[:, None]
+        )
 
     def _inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         views, traits = self.views[rows], self.traits[rows]

@@ -1,7 +1,6 @@
 """The default regressor: attention over a node's neighbours."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustopt_tail.default.context import HUB_DISCOUNT, TRAITS

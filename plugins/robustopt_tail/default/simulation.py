@@ -13,7 +13,7 @@ from robustopt_tail.default.context import Context
 from robustopt_tail.problem import Problem
 
 _SHARE = 0.15
-_MOST_TASKS, _MOST_COPIES, _MOST_LINKS = 2000, 10, 10**7
+_MOST_TASKS, _MOST_VALUES, _MOST_COPIES, _MOST_LINKS = 2000, 10**6, 10, 10**7
 
 
 def simulate(problem: Problem, targets: np.ndarray, rng: Generator) -> tuple[ro.Tasks, np.ndarray]:
@@ -21,9 +21,9 @@ def simulate(problem: Problem, targets: np.ndarray, rng: Generator) -> tuple[ro.
 
     Only a few heads are cut in each copy, which leaves their surroundings much as they were.
     """
-    heads = problem.heads
-    count = min(int(_SHARE * len(heads)), _MOST_TASKS)
-    copies = min(_MOST_COPIES, _MOST_TASKS // count, max(_MOST_LINKS // problem.links.nnz, 1))
+    heads, most = problem.heads, min(_MOST_TASKS, _MOST_VALUES // problem.x.shape[1])
+    count = min(int(_SHARE * len(heads)), most)
+    copies = min(_MOST_COPIES, most // count, max(_MOST_LINKS // problem.links.nnz, 1))
     # The less linked a head is, the more it is like a tail.
     chance = 1 / problem.degree[heads]
     batches, owners = [], []

@@ -57,7 +57,9 @@ def compare(
         for name, x in rows.items():
             for measure, value in score(x).items():
                 found[name][measure].append([value])
-    return ro.Report({name: {k: np.array(v) for k, v in row.items()} for name, row in found.items()})
+    return ro.Report(
+        {name: {k: np.array(v) for k, v in row.items()} for name, row in found.items()}
+    )
 
 
 def _protocol(

@@ -1,0 +1,79 @@
+"""Trains the regressor on the heads' tasks, and adapts it to each tail."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+
+import robustopt as ro
+from robustopt_tail.faithful.regressor import TailRegressor
+from robustopt_tail.faithful.tasks import LocalityTasks
+from robustopt_tail.problem import Problem
+
+_AT_ONCE = 32
+
+
+class MetaTail2Vec(ro.Settings):
+    """meta-tail2vec (Liu et al., 2020), with the authors' settings.
+
+    Attributes:
+        regressor: The model.
+        sampler: The tasks. Which nodes are heads is the problem's choice, not the sampler's.
+        inner_lr: The rate of adaptation, alpha.
+        adaptation: Keywords of `AdversarialAdapter`, over five steps with no adversary.
+        sharpness: Keywords of `SharpnessMetaOptimizer`, over a probability of 0.
+        training: The schedule. The step that does best on held-out heads is kept.
+        adapts: When the regressor adapts to a support set: ``"always"`` is MAML, ``"at test"``
+            is Fine-tune and ``"never"`` is Global.
+    """
+
+    regressor: TailRegressor = TailRegressor()
+    sampler: LocalityTasks = LocalityTasks()
+    inner_lr: NonNegativeFloat = 0.01
+    adaptation: dict[str, Any] = {}  # noqa: RUF012
+    sharpness: dict[str, Any] = {}  # noqa: RUF012
+    training: ro.Training = ro.Training(
+        steps=5000, tasks=4, lr=0.001, validate_every=250, validation_tasks=128
+    )
+    adapts: Literal["always", "at test", "never"] = "always"
+
+    def ablations(self) -> dict[str, "MetaTail2Vec"]:
+        """Return the three variants of the slides' ablation study."""
+        return {
+            "Global": self.replace(adapts="never"),
+            "Fine-tune": self.replace(adapts="at test"),
+            "Rand-supp": self.replace(sampler=self.sampler.replace(random_support=True)),
+        }
+
+    def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
+        rng = np.random.default_rng(seed)
+        with ro.seeded(seed), torch.enable_grad():
+            learner = ro.MAML(self.regressor.build(None, problem.x.shape[1]).float(), self.inner_lr)
+            self._train(self._adapter(learner, self.adapts == "always"), problem, seed, rng)
+            adapter = self._adapter(learner, self.adapts != "never")
+            parts = np.split(problem.tails, range(_AT_ONCE, len(problem.tails), _AT_ONCE))
+            found = [adapter.predict(self.sampler.tasks(problem, part, rng)) for part in parts]
+        return torch.cat(found)[:, 0].numpy()
+
+    def _adapter(self, learner: ro.MAML, adapts: bool) -> ro.AdversarialAdapter:
+        settings = {"steps": 5, "adversary": None, **self.adaptation}
+        return ro.AdversarialAdapter(
+            learner, F.mse_loss, **settings | ({} if adapts else {"steps": 0})
+        )
+
+    def _train(
+        self, adapter: ro.AdversarialAdapter, problem: Problem, seed: int, rng: np.random.Generator
+    ) -> None:
+        plan, (rest, held) = self.training, self.sampler.divide(problem, rng)
+        validation = self.sampler.draw(problem, held, plan.validation_tasks, rng)
+        adam = torch.optim.Adam(adapter.parameters(), plan.lr, fused=True)
+        ro.meta_train(
+            adapter,
+            ro.SharpnessMetaOptimizer(adam, **{"probability": 0, "seed": seed, **self.sharpness}),
+            lambda _: self.sampler.draw(problem, rest, plan.tasks, rng),
+            steps=plan.steps,
+            validate=lambda: [-F.mse_loss(adapter.predict(validation), validation.query_y).item()],
+            validate_every=plan.validate_every,
+        )

@@ -1,0 +1,103 @@
+"""Reads and writes embeddings in the format that a file's suffix names."""
+
+import logging
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+import pandas as pd
+
+import robustopt as ro
+from robustopt_graph import Vectors, read_text, read_vectors, write_table
+from robustopt_tail.files import word2vec
+
+log = logging.getLogger(__name__)
+
+_WORD2VEC = (".txt", ".vec", ".emb", ".emd", ".embeddings", ".w2v", ".bin")
+_DELIMITED = (".csv", ".tsv")
+_PACKED = (".npy", ".npz", ".parquet", ".pq", ".xlsx")
+
+
+def read_embeddings(path: Path | str, *, known: Sequence[Any] = ()) -> Vectors:
+    """Read word2vec text or binary (``.bin``), ``.npy``, ``.npz``, ``.mat`` or a table.
+
+    Args:
+        path: The file, which may be compressed.
+        known: The graph's ids, which tell a table's header from its data.
+    """
+    path = Path(path)
+    kind = _kind(path)
+    if kind == ".bin":
+        try:
+            with _open(path, "rb") as file:
+                return word2vec.from_binary(file.read(), path)
+        except (EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}.") from None
+    if kind not in (*_PACKED, ".mat") and word2vec.has_header(text := read_text(path)):
+        return word2vec.from_text(text, path)
+    ids, matrix, names = read_vectors(path, known=known)
+    if not isinstance(matrix, np.ndarray):
+        raise ValueError(f"{path} holds sparse features. Embeddings are dense rows of numbers.")
+    return Vectors(ids, matrix if matrix.dtype.kind == "f" else matrix.astype(float), names)
+
+
+def write_embeddings(vectors: Vectors, path: Path | str) -> None:
+    """Write embeddings in the format of the suffix. An old file is replaced at once.
+
+    ``.txt``, ``.vec``, ``.emb``, ``.emd``, ``.embeddings`` and ``.w2v`` are word2vec text, and
+    ``.bin`` is word2vec binary. The others are ``.npy``, ``.npz``, ``.csv``, ``.tsv``, ``.parquet``
+    and ``.xlsx``.
+    """
+    path, matrix = Path(path), vectors.matrix
+    ids = (pd.RangeIndex(len(matrix)) if vectors.ids is None else vectors.ids).astype(str)
+    kind = checked_kind(path, ids)
+    if kind == ".xlsx" or (kind == ".bin" and (matrix != matrix.astype(np.float32)).any()):
+        log.warning("%s: this format rounds the values. Use .npz to keep every digit.", path)
+    if kind not in (*_WORD2VEC, ".npy", ".npz"):
+        frame = pd.DataFrame(
+            matrix.astype(np.promote_types(matrix.dtype, "f4")), None, vectors.names
+        )
+        frame.insert(0, "node", ids, allow_duplicates=True)
+        write_table(frame, path)
+        return
+    with ro.atomic_write(path) as draft, _open(draft, "wb") as file:
+        if kind == ".npy":
+            np.save(file, matrix)
+        elif kind == ".npz":
+            np.savez(file, ids=ids.to_numpy(str), vectors=matrix)
+        else:
+            file.write(word2vec.encode(ids, matrix, binary=kind == ".bin"))
+
+
+def checked_kind(path: Path, ids: pd.Index) -> str:
+    """Return the suffix, if it names a format that can be written with these ids."""
+    kind = _kind(path)
+    if kind not in (*_WORD2VEC, *_DELIMITED) and path.suffix.lower() not in _PACKED:
+        raise ValueError(
+            f"{path} names no format. End it in one of {', '.join(_WORD2VEC + _DELIMITED)}, which "
+            f"may be followed by .gz, or in one of {', '.join(_PACKED)}."
+        )
+    if kind in _WORD2VEC and (spaced := ids.str.contains(r"^$|[ \t\n\r\f\v]")).any():
+        raise ValueError(
+            f"{path}: word2vec cannot hold the id {ids[spaced][0]!r}, as white space ends an id. "
+            "Write .npz or .csv."
+        )
+    counted = (pd.RangeIndex(first, first + len(ids)).astype(str) for first in (0, 1))
+    if kind == ".npy" and not any((ids == numbers).all() for numbers in counted):
+        raise ValueError(
+            f"{path}: .npy holds no ids, and these do not count the rows from 0 or 1 in order. "
+            "Write .npz, which keeps them."
+        )
+    return kind
+
+
+def _kind(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+
+
+def _open(path: Path, mode: str) -> Any:
+    return fsspec.filesystem("file").open(str(path), mode, compression="infer")
