@@ -11,13 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 from robustopt.adversaries import Adversary, Wasserstein
 from robustopt.attack import Site
+from robustopt.compiling import Compiled
 from robustopt.descent import Order
 from robustopt.divergence import diagnose
 from robustopt.engine import AnyTasks, Engine, Job
-from robustopt.learners.choice import Path
+from robustopt.learners.choice import Kind, Path
 from robustopt.objectives import Loss
 from robustopt.rule import Rule
 from robustopt.runs import Runs
+from robustopt.settings import Settings
 from robustopt.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.tasks import Tasks
 from robustopt.wrapped import Wrapped, current_order
@@ -44,6 +46,10 @@ class AdversarialAdapter:
         attack_input: The position or key of the attacked input, where the model takes several.
         attack_layer: Attack the output of this layer instead, such as a token embedding.
         path: Force a learner. By default a batch takes the fastest exact one; see `explain`.
+        memory: Megabytes, roughly, that a batch may take at once; a larger one runs in chunks.
+            By default 64 on a CPU, where that is fastest, and 4,000 on other devices.
+        compile: Compile `backward` for each new shape of batch. That takes tens of seconds and
+            a C++ compiler, and pays in long runs of small models.
     """
 
     def __init__(
@@ -61,6 +67,8 @@ class AdversarialAdapter:
         attack_input: int | str | None = None,
         attack_layer: str | None = None,
         path: Literal["loop", "stacked", "span"] | None = None,
+        memory: pydantic.PositiveFloat | None = None,
+        compile: bool = False,
     ) -> None:
         for name, value in ("adversary", adversary), ("query_adversary", query_adversary):
             if value is not None and (isinstance(value, type) or not callable(value)):
@@ -78,7 +86,8 @@ class AdversarialAdapter:
         runs = [Wrapped(run) for run in (learner if isinstance(learner, Runs) else [learner])]
         self.learner = learner
         self.loss = loss
-        self._engine = Engine(runs, loss, rule, _PATHS.validate_python(path))
+        self._engine = Engine(runs, loss, rule, **dict(_Execution(path=path, memory=memory)))
+        self._compiled = Compiled(self._engine, learner) if compile else None
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Return the wrapped learner's parameters."""
@@ -105,7 +114,9 @@ class AdversarialAdapter:
             raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
         share = weight * len(self._engine.runs) / max(len(tasks), 1)
         results = self._engine.results(tasks, Job(current_order()))
-        if _needs_gradients(tasks):
+        if self._compiled is not None:
+            results = iter([self._compiled(tasks, current_order())])
+        elif _needs_gradients(tasks):
             # The tasks may share the graph behind their inputs, which one backward pass frees.
             results = iter([torch.stack(list(results)).sum()])
         losses = []
@@ -161,7 +172,9 @@ class AdversarialAdapter:
         return result
 
 
-_PATHS: Any = pydantic.TypeAdapter(Literal["loop", "stacked", "span"] | None)
+class _Execution(Settings):
+    path: Kind | None
+    memory: pydantic.PositiveFloat | None
 
 
 def _needs_gradients(tasks: AnyTasks) -> bool:

@@ -1,6 +1,7 @@
 """Adapts to a batch of tasks on the stacked or the span learner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from robustopt.descent import Descent, Order
 from robustopt.learners.chain import Chain, Linear
 from robustopt.learners.choice import Kind, is_dense
 from robustopt.learners.dense import DenseLearner
+from robustopt.learners.factored import FactoredLearner, worth_factoring
 from robustopt.learners.span import Span
 from robustopt.learners.stacked import StackedLearner
 from robustopt.tasks import Inputs, Tasks
@@ -23,6 +25,7 @@ class Batch:
         kind: ``"stacked"`` or ``"span"``.
         order: How much of the adaptation the meta-gradient may see.
         attacked: Whether an adversary will act on the support set or the queries.
+        updates: The number of inner updates, or None if the adapted weights will be read.
     """
 
     def __init__(
@@ -33,7 +36,9 @@ class Batch:
         kind: Kind,
         order: Order,
         attacked: bool,
+        updates: int | None,
     ) -> None:
+        self.module = runs[0].module
         self._tasks = tasks
         self._span = None
         self.support = _without_padding(tasks.support_x, tasks.support_mask)
@@ -43,7 +48,14 @@ class Batch:
             wide = [weight.detach() if order is Order.NONE else weight for weight in weights]
             self._span = Span(wide, self.support, attacked)
             self.support = self._span.support
-        self.learner = (DenseLearner if is_dense(runs, chain, self.support) else StackedLearner)(
+        build: Callable[..., StackedLearner] = StackedLearner
+        if is_dense(runs, chain, self.support):
+            build = DenseLearner
+            if updates is not None:
+                layers, rank = chain.layers[kind == "span" :], updates * self.support.shape[1]
+                if factored := worth_factoring(runs[0].module, layers, rank):
+                    build = partial(FactoredLearner, factored=factored)
+        self.learner = build(
             runs,
             chain,
             len(tasks),

@@ -1,12 +1,15 @@
 """Runs the adaptation rule over a batch, on the fastest learner that is exact for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from robustopt.adversaries import Adversary
 from robustopt.batch import Batch
+from robustopt.chunking import chunks, default_budget, task_megabytes
 from robustopt.descent import Order
 from robustopt.learners.choice import Kind, Path, choose, read_chain
 from robustopt.objectives import Loss, Objective, bind
@@ -42,11 +45,15 @@ class Job(NamedTuple):
 class Engine:
     """The state behind an `AdversarialAdapter`."""
 
-    def __init__(self, runs: list[Wrapped], loss: Loss, rule: Rule, path: Kind | None) -> None:
+    def __init__(
+        self, runs: list[Wrapped], loss: Loss, rule: Rule, path: Kind | None, memory: float | None
+    ) -> None:
         self.runs = runs
         self.loss = loss
         self.rule = rule
         self._forced = path
+        self._memory = memory
+        self._chunk_sizes: dict[Hashable, int] = {}
         self._vmap_failure: str | None = None
 
     def results(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
@@ -58,21 +65,22 @@ class Engine:
             yield from self._loop(tasks, job)
             return
         try:
-            result = batched()
+            first = next(batched)
         except (RuntimeError, ValueError, TypeError) as error:
             if self._forced:
                 raise
             failure = str(error).strip().split("\n")[0]
         else:
-            yield result
+            yield first
+            yield from batched
             return
         # Whether a model works under vmap shows only in trying. A mistake of the user's fails
         # again here, with the shapes of one task, and is then not held against the model.
         yield from self._loop(tasks, job)
         self._vmap_failure = f"the {path.kind} learner failed: {failure}"
 
-    def plan(self, tasks: AnyTasks, job: Job) -> tuple[Path, Callable[[], Tensor] | None]:
-        """Choose the learner, and return with it the batched computation, if there is one."""
+    def plan(self, tasks: AnyTasks, job: Job) -> tuple[Path, Iterator[Tensor] | None]:
+        """Choose the learner, and return with it the batched results to come, if it has any."""
         for run in self.runs:
             if run.is_lazy:
                 run.materialise(next(iter(tasks))[0])
@@ -80,27 +88,55 @@ class Engine:
             return self._granted(Path("loop", reason)), None
         assert isinstance(tasks, Tasks)
         rule, descents = self.rule, [run.describe() for run in self.runs]
-        on_queries = rule.query_adversary if job.is_training else job.attack
-        adversaries = [found for found in (rule.adversary, on_queries) if found is not None]
+        adversaries = [a for a in (rule.adversary, self._query_attack(job)) if a is not None]
         chain = read_chain(descents[0], tasks)
         path = self._granted(choose(descents, chain, tasks, adversaries))
+        if path.kind == "loop":
+            return path, None
+        updates = None if rule.reads_weights or self.runs[0].objective else rule.updates
 
-        def batched() -> Tensor:
-            batch = Batch(descents, chain, tasks, path.kind, job.order, bool(adversaries))
-            learner, objective = batch.learner, self.runs[0].objective
-            with self.runs[0].kernels():
-                support = bind(self.loss, tasks.support_y, tasks.support_mask)
-                rule.adapt(learner, batch.support, support)
-                if objective is not None and job.is_training:
-                    return objective(learner.prior, learner.weights)
-                query = bind(job.loss or self.loss, tasks.query_y, tasks.query_mask)
-                x = batch.query(on_queries is not None)
-                if job.outputs:
-                    outputs, mask = self._outputs(learner, x, query, job), tasks.query_mask
-                    return outputs if mask is None else _placed(outputs[mask], mask)
-                return rule.query_loss(learner, x, query) if job.is_training else query(learner(x))
+        def batch(runs: slice, part: Tasks) -> Batch:
+            attacked = bool(adversaries)
+            return Batch(descents[runs], chain, part, path.kind, job.order, attacked, updates)
 
-        return path, None if path.kind == "loop" else batched
+        def probe() -> float:
+            with torch.random.fork_rng(), self.runs[0].kernels():
+                one = tasks[:1]
+                return task_megabytes(batch(slice(1), one), one, rule.updates, job.order)
+
+        def batched() -> Iterator[Tensor]:
+            most = self._chunk_size(tasks, (path.kind, job.order), probe)
+            for runs, part in chunks(len(self.runs), tasks, most):
+                yield self._adapted(batch(runs, part), part, job)
+
+        return path, batched()
+
+    def _adapted(self, batch: Batch, tasks: Tasks, job: Job) -> Tensor:
+        learner, objective, rule = batch.learner, self.runs[0].objective, self.rule
+        with self.runs[0].kernels():
+            rule.adapt(learner, batch.support, bind(self.loss, tasks.support_y, tasks.support_mask))
+            if objective is not None and job.is_training:
+                return objective(learner.prior, learner.weights)
+            query = bind(job.loss or self.loss, tasks.query_y, tasks.query_mask)
+            x = batch.query(self._query_attack(job) is not None)
+            if job.outputs:
+                outputs, mask = self._outputs(learner, x, query, job), tasks.query_mask
+                return outputs if mask is None else _placed(outputs[mask], mask)
+            return rule.query_loss(learner, x, query) if job.is_training else query(learner(x))
+
+    def _chunk_size(self, tasks: Tasks, how: Hashable, probe: Callable[[], float]) -> int:
+        if len(tasks) == 1:
+            return 1
+        inputs = tasks.support_x, tasks.query_x, tasks.support_y, tasks.query_y
+        leaves = inputs if isinstance(inputs[0], Tensor) else tree_leaves(inputs)
+        key = how, *(leaf.shape[1:] for leaf in leaves if isinstance(leaf, Tensor))
+        if key not in self._chunk_sizes:
+            budget = self._memory or default_budget(tasks.support_y.device)
+            self._chunk_sizes[key] = max(1, int(budget / (probe() + 1e-6)))
+        return self._chunk_sizes[key]
+
+    def _query_attack(self, job: Job) -> Adversary | None:
+        return self.rule.query_adversary if job.is_training else job.attack
 
     def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
         each = len(tasks) // len(self.runs)

@@ -119,7 +119,7 @@ class _CrossEntropy(_KnownObjective):
         return outputs.softmax(-1)
 
     def _target(self, outputs: Tensor) -> tuple[float, Tensor]:
-        return 1.0, F.one_hot(self.y * self._real, outputs.shape[-1])
+        return 1.0, torch.zeros_like(outputs).scatter_(-1, (self.y * self._real)[..., None], 1)
 
 
 class _SquaredError(_KnownObjective):

@@ -25,6 +25,14 @@ class Rule(Settings):
     query_weight: Annotated[float, Field(ge=0, le=1)]
     site: InstanceOf[Site]
 
+    @property
+    def reads_weights(self) -> bool:
+        return bool(self.prior_weight or self.inner_radius)
+
+    @property
+    def updates(self) -> int:
+        return self.steps * (1 if self.adversary is None else 2)
+
     def adapt(self, learner: Learner, x: Inputs, objective: Objective) -> None:
         """Minimise ``L(clean) + mu1 |phi - theta|^2 + mu2 L(attacked)`` on the support set."""
         learner.start(x, objective.y)
@@ -51,7 +59,7 @@ class Rule(Settings):
     def _update(
         self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float
     ) -> None:
-        if not (self.prior_weight or self.inner_radius):
+        if not self.reads_weights:
             learner.fit(x, objective, weight)
             return
         loss = objective(learner(x))

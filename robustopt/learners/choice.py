@@ -51,8 +51,13 @@ def is_dense(runs: Sequence[Descent], chain: Chain, x: Tensor) -> bool:
         and isinstance(chain.layers[0], Linear)
         and not any(isinstance(rate, Tensor) for run in runs for rate in run.rates.values())
         and all(run.rates == runs[0].rates for run in runs[1:])
-        and not torch.is_autocast_enabled(x.device.type)
+        and not is_autocast(x)
     )
+
+
+def is_autocast(x: Tensor) -> bool:
+    kind = x.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def _why_not_stacked(runs: Sequence[Descent], chain: Chain, tasks: Tasks) -> str | None:
@@ -87,7 +92,7 @@ def _why_not_span(
             return f"{type(adversary).__name__}, with these settings, leaves the span"
     if x.requires_grad or tasks.query_x.requires_grad:
         return "the inputs need gradients"
-    if x.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(x.device.type):
+    if x.dtype not in (torch.float32, torch.float64) or is_autocast(x):
         return "the span needs float32 or float64"
     hidden = len(descent.module.get_parameter(first.weight))
     if x.shape[2] <= x.shape[1] + (hidden if adversaries else 0):

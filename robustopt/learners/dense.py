@@ -28,9 +28,10 @@ class DenseLearner(StackedLearner):
         with torch.set_grad_enabled(self.order is not Order.NONE):
             for (matrix, bias), inputs, slope in slopes:
                 if matrix in rates:
-                    inputs = (inputs if second_order else inputs.detach()).mT
-                    step = -weight * rates[matrix]
-                    tensors[matrix] = torch.baddbmm(tensors[matrix], inputs, slope, alpha=step)
+                    inputs = (
+                        inputs.detach() if inputs.requires_grad and not second_order else inputs
+                    )
+                    self._step(matrix, inputs, slope, -weight * rates[matrix])
                 if bias is not None and bias in rates:
                     step = -weight * rates[bias]
                     tensors[bias] = torch.add(tensors[bias], slope.sum(1, True), alpha=step)
@@ -40,7 +41,7 @@ class DenseLearner(StackedLearner):
         with torch.no_grad():
             values = self.trace(x)
             *_, (first, _, slope) = self._pull(values, objective.gradient(values[-1], total=True))
-            return torch.bmm(slope, self.tensors[first.weight].mT)
+            return self._backward(first.weight, slope)
 
     def _pull(self, values: list[Tensor], slope: Tensor) -> Iterator[tuple[Linear, Tensor, Tensor]]:
         """Yield each linear layer, last first, with its inputs and the slope at its outputs."""
@@ -52,7 +53,13 @@ class DenseLearner(StackedLearner):
                 continue
             yield layer, values[depth], slope
             if depth:
-                slope = torch.bmm(slope, self.tensors[layer.weight].mT)
+                slope = self._backward(layer.weight, slope)
+
+    def _backward(self, weight: str, slope: Tensor) -> Tensor:
+        return torch.bmm(slope, self.tensors[weight].mT)
+
+    def _step(self, weight: str, inputs: Tensor, slope: Tensor, size: float) -> None:
+        self.tensors[weight] = torch.baddbmm(self.tensors[weight], inputs.mT, slope, alpha=size)
 
     @cached_property
     def _rates(self) -> dict[str, float]:

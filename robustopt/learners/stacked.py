@@ -87,6 +87,11 @@ class StackedLearner(DescentLearner):
     def weights(self, weights: list[Tensor]) -> None:
         self.tensors.update(zip(self._adapted, weights, strict=True))
 
+    @property
+    def copies(self) -> list[Tensor]:
+        """The weights of which every task gets a copy at each step."""
+        return self.weights
+
     def __call__(self, x: Inputs) -> Tensor:
         x = self.trace(x)[-1]
         return self._each(self._run_rest, x) if self.chain.rest else x
@@ -97,18 +102,18 @@ class StackedLearner(DescentLearner):
 
     def trace(self, x: Tensor) -> list[Tensor]:
         """Return the input of every leading layer, and the output of the last."""
-        values, tensors = [x], self.tensors
+        values = [x]
         for layer in self.chain.layers:
-            if isinstance(layer, Activation):
-                x = layer.forward(x)
-            elif layer.bias is None:
-                x = torch.bmm(x, tensors[layer.weight])
-            else:
-                x = torch.baddbmm(tensors[layer.bias], x, tensors[layer.weight])
+            x = layer.forward(x) if isinstance(layer, Activation) else self._forward(layer, x)
             if self.offset is not None and len(values) == 1:
                 x = x + self.offset
             values.append(x)
         return values
+
+    def _forward(self, layer: Linear, x: Tensor) -> Tensor:
+        if layer.bias is None:
+            return torch.bmm(x, self.tensors[layer.weight])
+        return torch.baddbmm(self.tensors[layer.bias], x, self.tensors[layer.weight])
 
     def _run_rest(self, x: Inputs) -> Tensor:
         for name in self.chain.rest:

@@ -1,0 +1,93 @@
+"""Chunks, factors and compilation change the speed, and never the answer."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import robustopt as ro
+import zoo
+from reference import close, gradient, random_tasks
+from robustopt.chunking import chunks
+from robustopt.learners.chain import Chain
+from robustopt.learners.factored import worth_factoring
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+@given(runs=st.integers(1, 5), each=st.integers(1, 6), most=st.integers(1, 31))
+def test_chunks_cover_every_task_once_with_its_own_run(runs, each, most):
+    tasks = random_tasks(runs * each)
+    parts = list(chunks(runs, tasks, most))
+    assert max(len(part) for _, part in parts) <= most
+    assert torch.equal(torch.cat([part.query_x for _, part in parts]), tasks.query_x)
+    owners = [torch.arange(runs)[found] for found, _ in parts]
+    owners = [
+        o.repeat_interleave(len(p) // len(o)) for o, (_, p) in zip(owners, parts, strict=True)
+    ]
+    assert torch.equal(torch.cat(owners), torch.arange(runs).repeat_interleave(each))
+
+
+@pytest.mark.parametrize("kind", ["perceptron", "BatchNorm, batch statistics"])
+def test_a_tight_budget_gives_the_gradient_and_the_outputs_of_the_whole_batch(kind):
+    case, sizes = zoo.KINDS[kind], []
+    runs = ro.Runs(ro.MAML(case.build(), 0.1) for _ in range(2))
+    tasks = ro.Tasks.cat([case.tasks(), case.tasks()])
+
+    def spy(gradient, x):
+        sizes.append(len(x))
+        return 0.1 * gradient(x)
+
+    whole, tight = (
+        ro.AdversarialAdapter(runs, case.loss, adversary=spy, memory=m) for m in (None, 1e-6)
+    )
+    close(*(gradient(runs, lambda a=a: a.backward(tasks)) for a in (whole, tight)))
+    assert sizes == [6, 1, 1, 1, 1, 1, 1]
+    close(whole.predict(tasks), tight.predict(tasks))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("first_order", [False, True])
+@pytest.mark.parametrize("adversary", [None, ro.Wasserstein(), ro.NormBall(norm=torch.inf)])
+def test_factored_updates_equal_the_loop(count, first_order, adversary):
+    def model():
+        return nn.Sequential(
+            nn.Linear(90, 100), nn.Tanh(), nn.Linear(100, 100, False), nn.ReLU(), nn.Linear(100, 2)
+        )
+
+    runs = ro.Runs(ro.MAML(model(), 0.1, first_order) for _ in range(count))
+    assert len(worth_factoring(runs[0].module, Chain.of(runs[0].module).layers, 24)) == 2
+    tasks, settings = random_tasks(4, shape=(90,)), {"steps": 3, "adversary": adversary}
+    fast, loop = (
+        ro.AdversarialAdapter(runs, F.cross_entropy, query_adversary=adversary, path=p, **settings)
+        for p in (None, "loop")
+    )
+    close(*(gradient(runs, lambda a=a: a.backward(tasks)) for a in (fast, loop)))
+    close(fast.predict(tasks), loop.predict(tasks))
+
+
+@pytest.mark.parametrize("rates", [(0.1, 0.1), (0.1, 0.3)])
+def test_the_compiled_gradient_follows_new_tasks_weights_and_rates(rates, monkeypatch):
+    if len(set(rates)) > 1:
+        # A new rate makes a new record, which need not be compiled to be checked.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    maml = ro.MAML(nn.Sequential(nn.Linear(30, 4), nn.Tanh(), nn.Linear(4, 2)), 0.1)
+    eager, compiled = (ro.AdversarialAdapter(maml, F.cross_entropy, compile=c) for c in (0, 1))
+    for maml.lr in rates:
+        tasks = random_tasks()
+        close(*(gradient(maml, lambda a=a, t=tasks: a.backward(t)) for a in (eager, compiled)))
+        maml.module[0].weight.data.mul_(1.5)
+
+
+@pytest.mark.parametrize("kind", ["perceptron", "regression", "convolution"])
+def test_a_step_reads_no_value_from_its_device(kind):
+    """The meta device has no values, so any read raises, as does any tensor made on the CPU."""
+    case = zoo.KINDS[kind]
+    maml, tasks = ro.MAML(case.build(), 0.1).to("meta"), case.tasks().to("meta")
+    robust = ro.AdversarialAdapter(maml, case.loss, query_adversary=ro.NormBall(), path=case.path)
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD(maml.parameters(), 0.1), probability=0)
+    assert optimizer.step(lambda: robust.backward(tasks)).is_meta
