@@ -50,9 +50,9 @@ class Alignment:
         graph = as_graph(source, None if named else len(matrix))
         nodes = graph.ids.map(str)
         ids = _ids(embeddings, nodes) if named else _by_position(graph, matrix)
-        if (broken := ~(np.abs(matrix) <= np.finfo(np.float32).max).all(1)).any():
+        if (broken := ~(np.abs(matrix) <= np.finfo("f4").max).all(1)).any():
             raise ValueError(
-                f"The vector of node {ids[broken][0]!r} holds NaN, or a value too large for float32."
+                f"The vector of node {ids[broken][0]!r} holds NaN, or a value beyond float32."
             )
 
         rows = ids.get_indexer(nodes)

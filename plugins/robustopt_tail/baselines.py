@@ -42,7 +42,7 @@ class Additive(ro.Settings):
 
 
 class ALaCarte(Additive):
-    """The additive vector, through a linear map that is fitted on the heads (Khodak et al., 2018)."""
+    """The additive vector through a linear map, fitted on the heads (Khodak et al., 2018)."""
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         heads = _heads(problem)

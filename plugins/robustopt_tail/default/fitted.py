@@ -123,5 +123,5 @@ class Fitted:
             learner = training.new_learner(adapt="learner.lr" in arrays)
         learner.load_state_dict({name: tensors[f"learner.{name}"] for name in learner.state_dict()})
         context = Context(tensors["views"], tensors["traits"], tensors["near"])
-        sizes = arrays["centre"], arrays["radius"][()], arrays["length"][()]
+        sizes = arrays["centre"], arrays["radius"].item(), arrays["length"].item()
         return cls(learner, context, *sizes, tensors.get("unit"), tensors.get("ends"))

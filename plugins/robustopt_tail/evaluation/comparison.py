@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
@@ -77,7 +78,7 @@ def _classify(benchmark: Benchmark, seed: int, x: np.ndarray) -> dict[str, float
         rng, others = np.random.default_rng([2, seed]), np.delete(np.arange(len(x)), test)
         trains = (rng.permutation(others)[:_LABELLED] for _ in range(_DRAWS))
         draws = [score_classes(x, benchmark.labels, train, test) for train in trains]
-        scores = {f"{key}, test nodes": np.mean([d[key] for d in draws]) for key in draws[0]}
+        scores = {f"{key}, test nodes": fmean(d[key] for d in draws) for key in draws[0]}
     tails = score_classes(x, benchmark.labels, problem.heads, problem.tails)
     return scores | {f"{key}, all tails": value for key, value in tails.items()}
 

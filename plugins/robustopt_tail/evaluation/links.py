@@ -36,7 +36,7 @@ class HeldOutLinks:
         nodes = np.flatnonzero((left >= 2) & (left <= min(max_degree + 1, len(graph) - 2)))
         nodes = rng.permutation(nodes)
         taken: dict[int, int] = {}
-        for node, other in zip(nodes, neighbours.step(links, nodes, rng), strict=True):
+        for node, other in np.stack([nodes, neighbours.step(links, nodes, rng)], 1).tolist():
             if min(left[node], left[other]) > 1 and taken.get(other) != node:
                 taken[node] = other
                 left[[node, other]] -= 1

@@ -58,10 +58,10 @@ class MetaTail2Vec(ro.Settings):
         return torch.cat(found)[:, 0].numpy()
 
     def _adapter(self, learner: ro.MAML, adapts: bool) -> ro.AdversarialAdapter:
-        settings = {"steps": 5, "adversary": None, **self.adaptation}
-        return ro.AdversarialAdapter(
-            learner, F.mse_loss, **settings | ({} if adapts else {"steps": 0})
-        )
+        settings: dict[str, Any] = {"steps": 5, "adversary": None, **self.adaptation}
+        if not adapts:
+            settings["steps"] = 0
+        return ro.AdversarialAdapter(learner, F.mse_loss, **settings)
 
     def _train(
         self, adapter: ro.AdversarialAdapter, problem: Problem, seed: int, rng: np.random.Generator

@@ -44,6 +44,8 @@ def from_binary(content: bytes, path: Path) -> Vectors:
         raise ValueError(f"{path} does not start with the count and the width of its vectors.")
     rows: list[tuple[str, str, np.ndarray]] = []
     start, size = header.end(), 4 * int(header[2])
+    if re.compile(rb"\S+( [-+.\deE]+){%d} ?\r?\n" % int(header[2])).match(content, start):
+        raise ValueError(f"{path} is text, not word2vec binary. Give it the suffix .txt.")
     while content[start : start + 2] not in (b"", b"\n"):
         place, space = f"vector {len(rows) + 1}", content.find(b" ", start)
         try:
@@ -52,10 +54,7 @@ def from_binary(content: bytes, path: Path) -> Vectors:
                 raise ValueError
             rows.append((place, name, np.frombuffer(content, "<f4", size // 4, space + 1)))
         except ValueError:
-            raise ValueError(
-                f"{path}, {place}: the file is truncated, or is not word2vec binary. If it is "
-                "text, give it the suffix .txt."
-            ) from None
+            raise ValueError(f"{path}, {place}: the file is truncated or damaged.") from None
         start = space + 1 + size
     return _checked(rows, int(header[1]), path)
 

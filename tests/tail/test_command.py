@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from gensim.models import KeyedVectors
+
+import robustopt_tail as tail
+from robustopt.cli import main
+from robustopt_graph import Vectors
+
+
+@pytest.fixture
+def run(graph, x, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savetxt("edges.csv", graph.edge_index.T, "%d", ",", header="source,target", comments="")
+    tail.write_embeddings(Vectors(pd.Index(graph.ids[::-1]), x[::-1]), "base.txt")
+    return lambda words: CliRunner().invoke(main, f"refine --edges edges.csv {words}")
+
+
+def test_the_command_agrees_with_python_and_keeps_the_order(run, graph, x, problem):
+    done = run("--embeddings base.txt --out new.bin --save refiner --json")
+    counts = json.loads(done.stdout)
+    assert (counts["refined"], counts["heads"]) == (len(problem.tails), len(problem.heads))
+    written = KeyedVectors.load_word2vec_format("new.bin", binary=True)
+    assert written.index_to_key == [str(node) for node in graph.ids[::-1]]
+    np.testing.assert_array_equal(written.vectors[::-1], tail.refine(graph, x))
+    assert tail.Refiner.load("refiner").embed(["3"]).shape == (12,)
+
+
+def test_rows_without_ids_are_the_nodes_by_number(run, graph, x):
+    np.save("base.npy", x)
+    assert run("--embeddings base.npy --out new.npy --objective links").exit_code == 0
+    np.testing.assert_array_equal(np.load("new.npy"), tail.refine(graph, x, objective="links"))
+
+
+def test_without_embeddings_it_makes_them(run, graph):
+    assert run("--out new.csv").exit_code == 0
+    assert pd.read_csv("new.csv", index_col="node").shape == (len(graph), 128)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--embeddings base.txt --out ./base.txt", "no other option's"),
+        ("--embeddings base.txt --out new.npy", "holds no ids"),
+        ("--embeddings base.txt --base sdne --out new.txt", "not both"),
+        ("--method meta-tail2vec --objective links --out new.txt", "default method"),
+        ("--max-degree 101 --out new.txt", "from 1 to 100"),
+        ("--out new", "names no format"),
+    ],
+)
+def test_a_refusal_writes_nothing(run, tmp_path, words, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    done = run(words)
+    assert done.exit_code and message in done.output
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
