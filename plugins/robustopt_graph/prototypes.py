@@ -10,7 +10,7 @@ import robustopt as ro
 
 SCALE = 20.0
 """Turns cosines into logits."""
-_SOFT_SCALE = 9.0
+_SOFT_SCALE = 4.0
 """The same for soft k-means, where a doubtful query should count for both sides."""
 
 
@@ -48,16 +48,17 @@ class Prototypes(nn.Module):
     def transduce(self, z: Tensor, y: Tensor, queries: Tensor) -> Tensor:
         """Return embedded queries' logits, after soft k-means has moved the means towards them.
 
-        It does not assume that the classes are equally frequent. However many the queries are,
-        they weigh at most as much as ten for each class, so the examples keep their say.
+        The classes' estimated sizes count for a little, so that a large one is not split. However
+        many the queries are, they weigh at most ten for each class, so the examples keep their say.
         """
         means, ways = self.means(z, y), len(self.head)
         anchors = 1.5 * means * F.one_hot(y, ways).sum(-2)[..., None]
-        share = min(1, 10 * ways / queries.shape[-2])
+        share, logits = min(1, 10 * ways / queries.shape[-2]), _SOFT_SCALE * queries @ means.mT
         for _ in range(10):
-            belief = (_SOFT_SCALE * queries @ means.mT).softmax(-1)
-            means = F.normalize(anchors + share * belief.mT @ queries, dim=-1)
-        return SCALE * queries @ means.mT
+            belief = share * logits.softmax(-1)
+            means = F.normalize(anchors + belief.mT @ queries, dim=-1)
+            logits = _SOFT_SCALE * queries @ means.mT + 0.35 * belief.sum(-2, True).log1p()
+        return SCALE / _SOFT_SCALE * logits
 
 
 class ProtoMAML(ro.MAML):

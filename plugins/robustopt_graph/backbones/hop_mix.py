@@ -1,5 +1,7 @@
 """The default backbone: label-free views of each node, and a small prior that mixes them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -32,7 +34,7 @@ class HopMix(Propagated):
         return without_noise_floor(x)
 
     def floats(self, graph: Graph) -> int:
-        per_node = 3 * min(graph.width, WIDE) + 3 * _OWN_VIEWS * WIDTH
+        per_node = 2 * min(graph.width, WIDE) + 2 * (_OWN_VIEWS + 3) * WIDTH
         return per_node * len(graph) + 12 * graph.adjacency.nnz
 
     def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
@@ -44,15 +46,19 @@ class HopMix(Propagated):
         place = wide if graph.features is None else _levelled(structure(graph, WIDTH))
         shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
 
+        def own_views(wide: Tensor, step: Step) -> Iterator[Tensor]:
+            for depth, hop in enumerate(
+                hops(step, _levelled(_levelled(wide) @ shared), DEPTHS[-1])
+            ):
+                if depth in DEPTHS:
+                    yield trust * (hop - hop.mean(0))
+            yield (1.1 - trust) * _levelled(wide[:, :WIDTH])
+            yield 0.1 * _levelled(step(place))
+
         def encode(x: Tensor, step: Step) -> Tensor:
-            wide = reduce(x)
-            own, signal = _levelled(wide[:, :WIDTH]), _levelled(_levelled(wide) @ shared)
-            spread = enumerate(hops(step, signal, DEPTHS[-1]))
-            views = [trust * (hop - hop.mean(0)) for depth, hop in spread if depth in DEPTHS]
-            views += [(1.1 - trust) * own, 0.1 * _levelled(step(place))]
-            views = [F.pad(view, (0, WIDTH - view.shape[1])) for view in views]
-            mixed = torch.cat([sum(views[1:-2], views[0]), *views[-2:]], 1)
-            views += _lookalikes(mixed, shuffled[:_REFERENCES]).split(WIDTH, 1)
+            views = [F.pad(v, (0, WIDTH - v.shape[1])) for v in own_views(reduce(x), step)]
+            mixed = [sum(views[1:-2], views[0]), *views[-2:]]
+            views += _lookalikes(torch.cat(mixed, 1), shuffled[:_REFERENCES]).split(WIDTH, 1)
             return torch.stack(views, 1)
 
         return encode

@@ -46,14 +46,15 @@ def evaluate(
         robustness: Also measure attacks, wrong labels, and accuracy by degree and by distance.
         edge_attack: Also measure adversarial edge flips, which is slow.
         seed: Decides everything random.
-        **options: ``episodes``, ``device``, ``output`` and ``progress`` of `robustopt.compare`.
+        **options: Keywords of `robustopt.compare`, such as ``episodes`` and ``device``.
     """
     if (backbone is None) != (methods is None):
         raise ValueError("Give a backbone and its methods, or neither.")
     graph, episodes = as_graph(data), sampler or Episodes(queries=10)
 
     def run(model: ro.Backbone, splits: Any, rows: Any, **more: Any) -> ro.Report:
-        prepared, measures = Prepared.of(model, graph, seed), more.pop("measures", {})
+        prepared = Prepared.of(model, graph, seed)
+        measures = {**(options.get("measures") or {}), **more.pop("measures", {})}
         if robustness or edge_attack:
             # Each backbone has inputs of its own, so attacks on them compare only within one.
             own = model is backbone

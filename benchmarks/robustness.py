@@ -1,0 +1,108 @@
+"""What the wrappers and the default graph model buy under attack, on paired episodes."""
+
+import click
+import numpy as np
+
+import robustopt as ro
+import robustopt_graph as graph
+from cells import CELLS, TITLES, configured, shown
+from timing import table
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
+@click.option("--normalize", type=click.Choice(["rows", "centred"]), default="rows")
+@click.option("--plot", type=click.Path(), help="Draw every curve of the first cell.")
+def sgc(normalize, plot):
+    """Meta-SGC, clean / under an l2 attack of 5% on the queries."""
+    found = []
+    for each in CELLS:
+        config = configured("hardened", *each, normalize=normalize)
+        drawn = plot and not found
+        curves = ro.robustness_measures() if drawn else {}
+        report = config.run(curves | {"l2 attack=0.05": ro.AttackedAccuracy()})
+        if drawn:
+            ro.plot(report, plot)
+        paper = configured("reference", *each, normalize=normalize)
+        paper = paper.replace(methods=["robust"], training=config.training)
+        scores = paper.run({"l2 attack=0.05": ro.AttackedAccuracy()}).scores
+        found.append({**report.scores, "paper's method": scores["robust"]})
+
+    def row(name, score):
+        measures = "accuracy", "l2 attack=0.05"
+        means = np.array([[score(cell, m).mean() for m in measures] for cell in found])
+        return [name, *("{:.1f} / {:.1f}".format(*pair) for pair in [*means, means.mean(0)])]
+
+    names = "untrained", "meta-sgc", "paper's method", "robust"
+    rows = [row(name, lambda cell, m, name=name: cell[name][m]) for name in names]
+    gains = [[cell["robust"][m] - cell["meta-sgc"][m] for m in cell["robust"]] for cell in found]
+    keys = [list(cell["robust"]).index("l2 attack=0.05") for cell in found]
+    last = [
+        f"{shown(g[0], '+.1f')} / {shown(g[k], '+.1f')}" for g, k in zip(gains, keys, strict=True)
+    ]
+    table(["Method", *TITLES, "mean"], [*rows, ["robust − meta-sgc", *last, ""]])
+
+
+@main.command()
+@click.option("--plot", type=click.Path(), help="Draw the loss surface and the learning curves.")
+def sam(plot):
+    """Sharpness and accuracy of Meta-SGC on Cora, by the chance of a sharpness-aware update."""
+    config = configured("reference", "cora", 1)
+    plain = config.rows()["meta-sgc"].replace(training=config.training.replace(steps=300))
+    methods = {f"η = {p}": plain.replace(sharpness={"probability": p}) for p in (0, 0.01, 0.1, 1)}
+    measures = {f"sharpness={r}": ro.Sharpness(radius=r) for r in (-0.1, -0.05, 0.05, 0.1)}
+    parts = (
+        ro.build(f"{part}s", getattr(config, part)) for part in ("dataset", "backbone", "sampler")
+    )
+    report = ro.compare(*parts, methods, measures=measures)
+    first = report.scores["η = 0"]
+
+    def cells(scores, measure, digits):
+        gain = scores[measure] - first[measure]
+        return shown(scores[measure], f".{digits}f"), shown(gain, f"+.{digits}f")
+
+    rows = [
+        [name, *cells(scores, "accuracy", 1), *cells(scores, "sharpness=0.05", 4)]
+        for name, scores in report.scores.items()
+    ]
+    table(["", "Accuracy", "Change", "Rise in loss at 0.05", "Change"], rows)
+    if plot:
+        ro.plot(report, plot)
+
+
+@main.command()
+@click.argument("datasets", nargs=-1, required=True)
+@click.option("--plot", type=click.Path(), help="Draw the curves of the first graph.")
+def default(datasets, plot):
+    """The baseline / the default graph model, and the paired gain."""
+    columns = []
+    for name in datasets:
+        data = graph.load_dataset(name)
+        report = graph.evaluate(data, robustness=True, edge_attack=True, episodes=50)
+        if plot and not columns:
+            ro.plot(ro.Report(report.scores), plot)
+        pairs = {
+            measure: (report.scores["baseline"][measure], scores)
+            for measure, scores in report.scores["default"].items()
+            if not measure.startswith("by ")
+        }
+        wrong = {"wrong labels=1": ro.MislabelledAccuracy()}
+        five = graph.evaluate(data, graph.Episodes(shots=5, queries=10), measures=wrong).scores
+        pairs["1 wrong label in 5 shots"] = [
+            five[m]["wrong labels=1"] for m in ("baseline", "default")
+        ]
+        columns.append(
+            {
+                m: f"{a.mean():.1f} / {b.mean():.1f}, {shown(b - a, '+.1f')}"
+                for m, (a, b) in pairs.items()
+            }
+        )
+    table(["Measure", *datasets], [[m, *(column[m] for column in columns)] for m in columns[0]])
+
+
+if __name__ == "__main__":
+    main()
