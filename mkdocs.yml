@@ -1,0 +1,18 @@
+site_name: robustopt
+strict: true
+theme: readthedocs
+validation: {anchors: warn, omitted_files: warn}
+markdown_extensions: [pymdownx.superfences, pymdownx.highlight, tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., plugins]
+          options: {show_root_heading: true, show_source: false, heading_level: 3}
+nav:
+  - index.md
+  - install.md
+  - Guides: [wrapping.md, graphs.md, tail.md, robustness.md, experiments.md, plugins.md]
+  - Reference: [learners.md, files.md, configuration.md, api.md, papers.md, limits.md]
+  - Figures: [figures.md, figures-tail.md]
