@@ -53,6 +53,9 @@ class ALaCarte(Additive):
 class PageRank(ro.Settings):
     """Personalised PageRank of the vectors: ``z = a x + (1 - a) D^-1/2 (A + I) D^-1/2 z``.
 
+    It runs on centred vectors, and puts the tails as far from the centre as the heads are.
+    Without that, tails collapse onto the centre, and it is far worse than no refinement.
+
     Attributes:
         restart: The chance of a restart, a.
         sweeps: Iterations.
@@ -62,11 +65,12 @@ class PageRank(ro.Settings):
     sweeps: PositiveInt = 10
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
-        scale, z = (problem.degree[:, None] + 1).astype(np.float32) ** -0.5, problem.x
+        standard, centre, radius = problem.standardised()
+        scale, z = (problem.degree[:, None] + 1).astype(np.float32) ** -0.5, standard.x
         for _ in range(self.sweeps):
             spread = scale * (problem.links @ (scale * z) + scale * z)
-            z = self.restart * problem.x + (1 - self.restart) * spread
-        return z[problem.tails]
+            z = self.restart * standard.x + (1 - self.restart) * spread
+        return centre + radius * F.normalize(torch.from_numpy(z[problem.tails])).numpy()
 
 
 class Nonce2Vec(ro.Settings):

@@ -1,7 +1,7 @@
 """What every method is given: links, base vectors, and which nodes are heads and tails."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,6 +47,18 @@ class Problem:
     def tails(self) -> np.ndarray:
         """The nodes to refine: all but heads and isolated nodes."""
         return np.flatnonzero(~self.is_head & (self.degree > 0))
+
+    def standardised(self) -> tuple["Problem", np.ndarray, float]:
+        """Return the problem with the heads at a mean distance of 1 from the origin.
+
+        Also return the centre and the radius that take its vectors back. Without heads to
+        measure, all nodes count.
+        """
+        trusted = (self.x[self.heads] if len(self.heads) > 1 else self.x).astype(float)
+        centre = trusted.mean(0)
+        radius = float(np.linalg.norm(trusted - centre, axis=1).mean())
+        x = ((self.x - centre) / (radius or 1)).astype(np.float32)
+        return replace(self, x=x), centre, radius
 
     def with_tails(self, vectors: np.ndarray) -> np.ndarray:
         """Return all the vectors, with these in place of the tails' own."""

@@ -16,9 +16,11 @@ def test_additive_is_the_mean_of_the_other_nodes_within_reach(problem, hops):
 def test_pagerank_solves_its_linear_system(problem):
     loops = problem.links.toarray() + np.eye(len(problem.x))
     spread = loops / np.sqrt(np.outer(loops.sum(0), loops.sum(0)))
-    expected = np.linalg.solve(np.eye(len(loops)) - 0.7 * spread, 0.3 * problem.x)
-    found = PageRank(restart=0.3, sweeps=60)(problem)
-    np.testing.assert_allclose(found, expected[problem.tails], atol=1e-4)
+    centre = problem.x[problem.heads].mean(0)
+    radius = np.linalg.norm(problem.x[problem.heads] - centre, axis=1).mean()
+    z = np.linalg.solve(np.eye(len(loops)) - 0.7 * spread, problem.x - centre)[problem.tails]
+    expected = centre + radius * z / np.linalg.norm(z, axis=1, keepdims=True)
+    np.testing.assert_allclose(PageRank(restart=0.3, sweeps=60)(problem), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", [ALaCarte(), ALaCarte(hops=2), Nonce2Vec(), Dropout(steps=50)])

@@ -7,6 +7,7 @@ import torch
 from robustopt_tail import Additive, DeepWalk, MetaPooling, compare, load_benchmark
 from robustopt_tail.default import simulation, training
 from robustopt_tail.default.context import Context
+from robustopt_tail.default.restoration import restoration
 from robustopt_tail.evaluation.datasets import Benchmark
 
 
@@ -55,3 +56,9 @@ def test_the_default_improves_the_tails_of_email(data_folder, task, objective):
     methods = {"default": MetaPooling(objective=objective)}
     report = compare(load_benchmark("email"), DeepWalk(), methods, task=task, seeds=[0])
     assert report.results()[1]["gain"] > 1
+
+
+def test_restoration_lifts_the_direction_that_smoothing_damps():
+    sharp = np.random.default_rng(0).normal(size=(500, 3)).astype("f4")
+    gains = restoration(sharp * np.float32([1, 1, 0.4]), sharp).diagonal()
+    assert gains[2] > 1.2 * gains[:2].max()

@@ -13,6 +13,7 @@ import robustopt as ro
 from robustopt_tail import neighbours
 from robustopt_tail.default import ranking, training
 from robustopt_tail.default.context import Context, spreading
+from robustopt_tail.default.restoration import restoration
 from robustopt_tail.problem import Problem
 
 Objective = Literal["classification", "links"]
@@ -35,7 +36,7 @@ class MetaPooling(ro.Settings):
     objective: Objective = "classification"
     steps: NonNegativeInt = 100
     adapt: bool = True
-    reach: PositiveFloat = 1.2
+    reach: PositiveFloat = 1.15
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         return self.fit(problem, seed)[1]
@@ -43,17 +44,16 @@ class MetaPooling(ro.Settings):
     def fit(self, problem: Problem, seed: int) -> tuple["Fitted", np.ndarray]:
         """Return what is needed to place a newcomer, and the tails' new vectors."""
         rng = np.random.default_rng(seed)
-        trusted = (problem.x[problem.heads] if len(problem.heads) > 1 else problem.x).astype(float)
-        centre = trusted.mean(0)
-        radius, length = (np.linalg.norm(x, axis=1).mean() for x in (trusted - centre, trusted))
-        standard = replace(problem, x=((problem.x - centre) / (radius or 1)).astype(np.float32))
+        standard, centre, radius = problem.standardised()
+        length = float(np.hypot(np.linalg.norm(centre), radius))
         context = Context.of(standard, rng)
+        # A head's own vector would reward memorising it; its surroundings carry its class.
+        targets = spreading(problem) @ context.views[:-1, 1].numpy()
         with ro.seeded(seed), torch.inference_mode(False), torch.enable_grad():
             learner = training.new_learner(self.adapt)
-            # A head's own vector would reward memorising it; its surroundings carry its class.
-            targets = spreading(problem) @ context.views[:-1, 1].numpy()
             training.train(learner, standard, targets, self.steps, rng)
-        fitted = Fitted(learner, context, centre, self.reach * radius, length)
+        sharpen = restoration(targets[problem.heads], standard.x[problem.heads])
+        fitted = Fitted(learner, context, sharpen, centre, self.reach * radius, length)
 
         # A head that came without a vector has too many neighbours to pool them all.
         tails = fitted.pool(
@@ -73,15 +73,17 @@ class Fitted:
     Attributes:
         learner: The prior.
         context: What it reads of each node.
+        sharpen: The `restoration` of what it predicts.
         centre: The mean of the heads' vectors.
         radius: How far from it a tail is put for classification.
-        length: The heads' mean length, which a tail is given for links.
+        length: The heads' typical length, which a tail is given for links.
         unit: For links, the direction of each node.
         ends: For links, the expected end of a walk through each node.
     """
 
     learner: ro.MAML
     context: Context
+    sharpen: Tensor
     centre: np.ndarray
     radius: float
     length: float
@@ -94,7 +96,8 @@ class Fitted:
         directions = np.empty((len(rows), len(self.centre)), np.float32)
         for start in range(0, len(rows), size):
             tasks = self.context.tasks(rows[start : start + size])
-            directions[start : start + size] = adapter.predict(tasks)[:, 0].numpy()
+            pooled = adapter.predict(tasks)[:, 0]
+            directions[start : start + size] = F.normalize(pooled @ self.sharpen).numpy()
         return self.centre + self.radius * directions
 
     def place(self, row: np.ndarray) -> np.ndarray:
@@ -124,4 +127,6 @@ class Fitted:
         learner.load_state_dict({name: tensors[f"learner.{name}"] for name in learner.state_dict()})
         context = Context(tensors["views"], tensors["traits"], tensors["near"])
         sizes = arrays["centre"], arrays["radius"].item(), arrays["length"].item()
-        return cls(learner, context, *sizes, tensors.get("unit"), tensors.get("ends"))
+        return cls(
+            learner, context, tensors["sharpen"], *sizes, *map(tensors.get, ("unit", "ends"))
+        )
