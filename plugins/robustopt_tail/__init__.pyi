@@ -16,6 +16,7 @@ from .evaluation.datasets import Benchmark as Benchmark
 from .evaluation.datasets import load_benchmark as load_benchmark
 from .evaluation.links import HeldOutLinks as HeldOutLinks
 from .evaluation.picture import plot_refinement as plot_refinement
+from .evaluation.tables import gains_table as gains_table
 from .faithful.dataset import embedded as embedded
 from .faithful.method import MetaTail2Vec as MetaTail2Vec
 from .faithful.regressor import TailRegressor as TailRegressor
