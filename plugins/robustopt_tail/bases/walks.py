@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 from numpy.random import Generator
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 import robustopt as ro
 from robustopt_graph import Graph
@@ -15,7 +15,7 @@ from robustopt_tail.problem import MAX_DEGREE
 
 
 class DeepWalk(ro.Settings):
-    """Skip-gram with negative sampling on uniform random walks (Perozzi et al., 2014).
+    """Skip-gram on uniform random walks (Perozzi et al., 2014).
 
     Attributes:
         width: Length of a vector.
@@ -23,6 +23,7 @@ class DeepWalk(ro.Settings):
         length: Nodes in a walk.
         window: Farthest context, in steps.
         epochs: Passes over the walks.
+        negatives: Negative samples for each pair. With 0, the paper's hierarchical softmax.
         boost: How many times more walks start at a tail. Above 1 this is the Biased walk baseline.
         max_degree: A tail has at most this many neighbours.
     """
@@ -32,6 +33,7 @@ class DeepWalk(ro.Settings):
     length: PositiveInt = 40
     window: PositiveInt = 5
     epochs: PositiveInt = 3
+    negatives: NonNegativeInt = 0
     boost: PositiveInt = 1
     max_degree: PositiveInt = MAX_DEGREE
 
@@ -39,6 +41,10 @@ class DeepWalk(ro.Settings):
         """Return ``[nodes, width]`` vectors. An isolated node keeps its small random start."""
         from gensim.models import Word2Vec
 
+        if not graph.adjacency.nnz:
+            raise ValueError(
+                "The graph has no link between two nodes, so there is nothing to walk."
+            )
         model = Word2Vec(
             _Sentences(self.wander(graph, np.random.default_rng(seed)), len(graph)),
             vector_size=self.width,
@@ -46,6 +52,8 @@ class DeepWalk(ro.Settings):
             epochs=self.epochs,
             min_count=0,
             sg=1,
+            hs=not self.negatives,
+            negative=self.negatives,
             seed=seed % 2**32,
             # A second thread would make the result depend on timing.
             workers=1,
@@ -74,6 +82,7 @@ class Node2Vec(DeepWalk):
         q: A step away from the previous node has weight ``1 / q``.
     """
 
+    negatives: NonNegativeInt = 5
     p: PositiveFloat = 1.0
     q: PositiveFloat = 0.5
 
