@@ -1,6 +1,8 @@
 """Time one second-order meta-gradient beside other libraries, on the same tasks."""
 
 import copy
+import sys
+import time
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
@@ -74,14 +76,22 @@ WORKS = {
 }
 
 
-def wrapped(work):
+def wrapped(work, **options):
     adversary = ro.Wasserstein() if work.attacked else None
     maml = l2l.algorithms.MAML(work.model, work.lr)
-    return ro.AdversarialAdapter(maml, work.loss, steps=work.steps, adversary=adversary)
+    return ro.AdversarialAdapter(maml, work.loss, steps=work.steps, adversary=adversary, **options)
 
 
 def batched(work):
     robust = wrapped(work)
+    return lambda: robust.backward(work.tasks)
+
+
+def compiled(work):
+    robust, start = wrapped(work, compile=True), time.perf_counter()
+    robust.backward(work.tasks)
+    print(f"Compiled in {time.perf_counter() - start:.0f} s.", file=sys.stderr)
+    work.model.zero_grad()
     return lambda: robust.backward(work.tasks)
 
 
@@ -136,10 +146,12 @@ def row(name, contenders, seconds, memory):
 @click.option("--seconds", default=5.0, show_default=True, help="Time spent on each row.")
 @click.option("--only", default="", help="Run the rows whose names contain this.")
 @click.option("--brief", is_flag=True, help="Compare with learn2learn alone, and skip memory.")
-def main(threads, seconds, only, brief):
+@click.option("--compile", "compiling", is_flag=True, help="Add compile=True.")
+def main(threads, seconds, only, brief, compiling):
     torch.set_num_threads(threads)
     peers = {"learn2learn": PEERS["learn2learn"]} if brief else PEERS
     contenders = {**peers, "robustopt, own loop": own_loop, "robustopt": batched}
+    contenders |= {"robustopt, compiled": compiled} if compiling else {}
     rows = (row(name, contenders, seconds, not brief) for name in WORKS if only in name)
     table([f"Work, {threads} thread(s)", "Learner", *contenders], rows)
 

@@ -17,9 +17,8 @@ def wasserstein(slope, x):
     return shift * (0.25 * unit / length).clamp(max=1).view(-1, *[1] * (x.ndim - 1))
 
 
-def _task(work, model, update, task):
-    """Adapt with ``update(loss)``, and add the task's share of the meta-gradient."""
-    x, y, query_x, query_y = task
+def adapt(work, model, update, x, y):
+    """Adapt a model to one support set with ``update(loss)``."""
 
     def slope(value):
         value = value.detach().requires_grad_()
@@ -29,7 +28,12 @@ def _task(work, model, update, task):
         update(work.loss(model(x), y))
         if work.attacked:
             update(work.loss(model(x + wasserstein(slope, x)), y))
-    (work.loss(model(query_x), query_y) / len(work.tasks)).backward()
+
+
+def _task(work, model, update, task):
+    """Add one task's share of the meta-gradient."""
+    adapt(work, model, update, task.support_x, task.support_y)
+    (work.loss(model(task.query_x), task.query_y) / len(work.tasks)).backward()
 
 
 def learn2learn_loop(work):

@@ -16,35 +16,25 @@ def main():
 
 @main.command()
 @click.option("--normalize", type=click.Choice(["rows", "centred"]), default="rows")
-@click.option("--plot", type=click.Path(), help="Draw every curve of the first cell.")
-def sgc(normalize, plot):
+def sgc(normalize):
     """Meta-SGC, clean / under an l2 attack of 5% on the queries."""
-    found = []
+    found, attack = [], {"attacked": ro.AttackedAccuracy(radius=0.05)}
     for each in CELLS:
         config = configured("hardened", *each, normalize=normalize)
-        drawn = plot and not found
-        curves = ro.robustness_measures() if drawn else {}
-        report = config.run(curves | {"l2 attack=0.05": ro.AttackedAccuracy()})
-        if drawn:
-            ro.plot(report, plot)
         paper = configured("reference", *each, normalize=normalize)
         paper = paper.replace(methods=["robust"], training=config.training)
-        scores = paper.run({"l2 attack=0.05": ro.AttackedAccuracy()}).scores
-        found.append({**report.scores, "paper's method": scores["robust"]})
+        scores = config.run(attack).scores | {"support alone": paper.run(attack).scores["robust"]}
+        found.append({name: np.stack(list(pair.values())) for name, pair in scores.items()})
 
-    def row(name, score):
-        measures = "accuracy", "l2 attack=0.05"
-        means = np.array([[score(cell, m).mean() for m in measures] for cell in found])
+    def row(name):
+        means = np.array([cell[name].mean(axis=(1, 2)) for cell in found])
         return [name, *("{:.1f} / {:.1f}".format(*pair) for pair in [*means, means.mean(0)])]
 
-    names = "untrained", "meta-sgc", "paper's method", "robust"
-    rows = [row(name, lambda cell, m, name=name: cell[name][m]) for name in names]
-    gains = [[cell["robust"][m] - cell["meta-sgc"][m] for m in cell["robust"]] for cell in found]
-    keys = [list(cell["robust"]).index("l2 attack=0.05") for cell in found]
-    last = [
-        f"{shown(g[0], '+.1f')} / {shown(g[k], '+.1f')}" for g, k in zip(gains, keys, strict=True)
-    ]
-    table(["Method", *TITLES, "mean"], [*rows, ["robust − meta-sgc", *last, ""]])
+    rows = map(row, ("untrained", "meta-sgc", "support alone", "robust"))
+    gains = [cell["robust"] - cell["meta-sgc"] for cell in found]
+    last = [" / ".join(shown(scores, "+.1f") for scores in pair) for pair in gains]
+    mean = "{:+.1f} / {:+.1f}".format(*np.mean([pair.mean(axis=(1, 2)) for pair in gains], axis=0))
+    table(["Method", *TITLES, "mean"], [*rows, ["robust − meta-sgc", *last, mean]])
 
 
 @main.command()

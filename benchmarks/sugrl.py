@@ -12,7 +12,9 @@ def embed(data, epochs=200, width=128):
     x, nodes = F.normalize(data.x, p=1), data.num_nodes
     x = x.to_sparse_csr() if (x != 0).float().mean() < 0.05 else x
     edges, weights = gcn_norm(data.edge_index, num_nodes=nodes)
-    smooth = torch.sparse_coo_tensor(edges, weights, (nodes, nodes), check_invariants=True).coalesce()
+    smooth = torch.sparse_coo_tensor(
+        edges, weights, (nodes, nodes), check_invariants=True
+    ).coalesce()
     source, target = smooth.indices()
     degree = source.bincount()
     weight = nn.init.xavier_uniform_(torch.empty(x.shape[1], width)).requires_grad_()

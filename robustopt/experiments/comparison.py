@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,7 @@ class _Experiment:
     splits: Sequence[Split]
     seed: int
     device: torch.device | str
+    buffers: dict[Any, Tensor] = field(default_factory=dict)
 
     def headline(self) -> dict[str, Measure]:
         return headline(self._draw(self.splits[0].train, 1, _TRAIN))
@@ -172,10 +173,8 @@ class _Experiment:
         return source(count, _stream(self.seed, *keys))
 
     def _ready(self, tasks: Tasks) -> Tasks:
-        if str(self.device) == "cpu":
-            return look_up(self.inputs, tasks)
         if isinstance(self.inputs, Tensor):
-            return look_up(self.inputs, tasks.to(self.device))
+            return look_up(self.inputs, tasks.to(self.device), self.buffers)
         return look_up(self.inputs, tasks).to(self.device)
 
     def _seed(self, *keys: int) -> int:

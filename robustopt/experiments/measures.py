@@ -10,7 +10,7 @@ from robustopt.objectives import bind
 from robustopt.tasks import Tasks
 
 Measure = Callable[[AdversarialAdapter, Tasks], Tensor]
-"""Returns a score for each task, or NaN where it does not apply."""
+"""Returns a score for each task, or NaN where it does not apply. It must not keep the tasks."""
 
 
 def takes_indices(measure: Measure) -> bool:

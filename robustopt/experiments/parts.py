@@ -1,9 +1,10 @@
 """What backbones and samplers provide."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor, nn
@@ -53,10 +54,24 @@ class Backbone(Protocol):
         """Return a fresh model for what `prepare` returned."""
 
 
-def look_up(inputs: Any, tasks: Tasks) -> Tasks:
-    """Replace the indices in a sampler's tasks by a backbone's prepared inputs."""
+def look_up(inputs: Any, tasks: Tasks, buffers: dict[Any, Tensor] | None = None) -> Tasks:
+    """Replace the indices in a sampler's tasks by a backbone's prepared inputs.
+
+    Args:
+        inputs: What the backbone prepared.
+        tasks: The sampler's tasks.
+        buffers: Keeps results, which later ones overwrite. Fresh memory costs more than filling it.
+    """
     if inputs is None:
         return tasks
-    if isinstance(inputs, Tensor):
-        return tasks.map_inputs(lambda i: inputs.index_select(0, i.flatten()).unflatten(0, i.shape))
-    return tasks.map_inputs(lambda index: inputs[index])
+    if buffers is None or not isinstance(inputs, Tensor) or inputs.requires_grad:
+        return tasks.map_inputs(lambda index: inputs[index])
+
+    def rows(name: str) -> Tensor:
+        index = getattr(tasks, name)
+        if name not in buffers or len(buffers[name]) < index.numel():
+            buffers[name] = inputs.new_empty(index.numel(), *inputs.shape[1:])
+        found = buffers[name][: index.numel()]
+        return torch.index_select(inputs, 0, index.flatten(), out=found).unflatten(0, index.shape)
+
+    return replace(tasks, support_x=rows("support_x"), query_x=rows("query_x"))

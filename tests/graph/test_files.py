@@ -100,6 +100,10 @@ def test_a_first_edge_of_two_new_names_is_data_if_another_file_knows_them(file):
     assert (graph.y >= 0).sum() == 3
 
 
+def test_an_accent_is_one_letter_however_it_is_encoded(file):
+    assert pairs(rg.read_graph(file(CLEAN.replace("ë", "e\u0308", 1)))) == EDGES
+
+
 def test_hashtags_are_ids(file):
     assert ("#a", "#b") in pairs(rg.read_graph(file("#a,#b\n#b,#c\n")))
 
@@ -149,6 +153,8 @@ def test_json_feature_ids_stay_sparse(file):
         ("features", "id,a,b\n7,1,2\nNA,1\n007,1,2\n", "line 3.*missing"),
         ("features", "id,a\n7,1\n7,2\n", "line 3: '7' is also in line 2"),
         ("features", "id;a\n7;1,234\nNA;2\n", "decimals or thousands"),
+        ("features", "id;a;b\n7;1.200;0,5\nNA;2;1\n", "line 2.*may mark thousands"),
+        ("features", "id,a,note\n7,1,new\nNA,2,old\n", "'note'.*--feature-columns"),
     ],
 )
 def test_bad_input_is_refused_with_its_place(file, role, content, message):

@@ -34,6 +34,9 @@ def read_edges(
     if repeats or loops.any():
         message = "%s: ignored %d duplicate edge(s), in either direction, and %d self-loop(s)."
         log.warning(message, path, repeats, loops.sum())
+    if (twins := ids.str.lower().duplicated()).any():
+        message = "%s: %d id(s), such as %r, differ from another only in case, and count apart."
+        log.warning(message, path, twins.sum(), ids[twins][0])
     return edges, ids
 
 

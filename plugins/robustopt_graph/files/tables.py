@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -125,7 +126,8 @@ def read_text(path: File) -> str:
     for encoding in encodings:
         for match in texts.values():
             if encoding in match.could_be_from_charset and "\0" not in str(match):
-                return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+                text = unicodedata.normalize("NFC", str(match).lstrip("\ufeff"))
+                return text.replace("\r\n", "\n").replace("\r", "\n")
     raise ValueError(f"{path} is not text. Save it as UTF-8, or give it its proper suffix.")
 
 

@@ -61,12 +61,14 @@ def _from_table(table: Table, columns: Sequence[str] | None, known: Sequence[Any
     if (again := ids.duplicated()).any():
         name = ids[again.idxmax()]
         raise table.error(again.idxmax(), f"{name!r} is also in line {(ids == name).idxmax()}")
-    matrix = np.stack([_numbers(table, column) for column in kept], axis=1)
+    top = table.cells[kept].iloc[:200].to_numpy(str)
+    decimal_comma = bool((np.char.find(top, ",") >= 0).any())
+    matrix = np.stack([_numbers(table, column, decimal_comma) for column in kept], axis=1)
     names = None if table.names is None else pd.Index(table.names)[kept]
     return Vectors(pd.Index(ids.array), matrix, names)
 
 
-def _numbers(table: Table, column: int) -> np.ndarray:
+def _numbers(table: Table, column: int, decimal_comma: bool) -> np.ndarray:
     cells = table.cells[column]
     if cells.dtype.kind in "biuf":
         values = cells.to_numpy(np.float64, na_value=np.nan)
@@ -76,6 +78,9 @@ def _numbers(table: Table, column: int) -> np.ndarray:
         if len(commas) and commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
             problem = f"the comma in {commas.iloc[0]!r} may mark decimals or thousands"
             raise table.error(commas.index[0], f"{problem}. Write it with a point, or with neither")
+        if decimal_comma and (grouped := text.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}")).any():
+            problem = f"the point in {text[grouped].iloc[0]!r} may mark thousands, as other cells"
+            raise table.error(grouped.idxmax(), f"{problem} have commas. Use one decimal mark")
         text = text.str.replace(",", ".", regex=False)
         plain = text.str.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
         values = (
@@ -84,7 +89,8 @@ def _numbers(table: Table, column: int) -> np.ndarray:
     if not (fits := np.abs(values) <= np.finfo(np.float32).max).all():
         cell, name = cells.iloc[fits.argmin()], table.names[column] if table.names else column + 1
         problem = f"{cell!r} is not a finite number" if cell != "" else "the value is missing"
-        raise table.error(cells.index[fits.argmin()], f"in column {name!r}, {problem}")
+        remedy = "" if fits.any() else ". To leave it out, list the others in --feature-columns"
+        raise table.error(cells.index[fits.argmin()], f"in column {name!r}, {problem}{remedy}")
     return values
 
 

@@ -1,0 +1,26 @@
+"""Files that earlier releases wrote. Never rewrite one: add a file for each new format."""
+
+import shutil
+
+import pytest
+
+import robustopt as ro
+import robustopt_graph as graph
+
+
+def test_a_few_shot_model_of_format_1_predicts_as_it_did(root):
+    model = graph.load(root / "tests/stored/few-shot-1.safetensors")
+    assert model.graph.classes.tolist() == ["left", "right"]
+    for table in (
+        model.predict(nodes=["n8", "n32"]),
+        model.on(model.graph).predict(nodes=["n8", "n32"]),
+    ):
+        assert table.label.tolist() == ["left", "right"]
+
+
+def test_a_checkpoint_of_format_1_resumes(root, tmp_path):
+    output = shutil.copytree(root / "tests/stored/run-1", tmp_path / "run")
+    config = ro.Config.load(output / "job.yaml").replace(output=output)
+    history = config.replace(training=config.training.replace(steps=4)).run().history["robust"]
+    assert [row["step"] for row in history] == [0, 2, 4]
+    assert history[1]["loss"] == pytest.approx(0.6131375)
