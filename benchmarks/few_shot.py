@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from dataclasses import replace
 
 import click
 import numpy as np
@@ -58,7 +57,7 @@ def measure(name, episodes):
         encoded = sugrl.embed(data)
     for split in sampler.class_splits(whole, rng):
         start = time.perf_counter()
-        model = graph.fit(replace(whole, y=np.where(np.isin(whole.y, split.test), -1, whole.y)))
+        model = graph.fit(whole.without(split.test))
         found["fit"].append(time.perf_counter() - start)
         for shots in 1, 5:
             tasks = sampler.replace(shots=shots).source(whole, split.test)(episodes, rng)

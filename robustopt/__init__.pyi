@@ -7,6 +7,7 @@ from .borrowing import seeded as seeded
 from .cli import Command as Command
 from .descent import Descent as Descent
 from .descent import Order as Order
+from .devices import available as available
 from .discovery import hint as hint
 from .discovery import registry as registry
 from .experiments.comparison import compare as compare

@@ -89,6 +89,11 @@ class Graph:
         y, classes = pd.factorize(found.mask(found == -1), sort=True)
         return replace(self, y=y, classes=classes.infer_objects())
 
+    def without(self, classes: Iterable[Any]) -> "Graph":
+        """Return the graph with the nodes of these classes unlabelled."""
+        hidden = np.isin(self.y, np.flatnonzero(self.classes.isin(list(classes))))
+        return self.labelled(np.where(hidden, -1, self.labels))
+
     def locate(self, nodes: Iterable[Any]) -> np.ndarray:
         """Return the positions of nodes that are given by their ids."""
         names = list(nodes.tolist() if hasattr(nodes, "tolist") else nodes)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from robustopt.adapter import AdversarialAdapter
 from robustopt.borrowing import seeded
+from robustopt.devices import available
 from robustopt.distributed import rank_and_size
 from robustopt.experiments.evaluation import headline, score
 from robustopt.experiments.measures import Measure, takes_indices
@@ -62,6 +63,7 @@ def compare(
         output: A folder for each method's checkpoint and log. Runs found there are resumed.
         progress: Show progress bars on stderr.
     """
+    device = available(device)
     splits = sampler.splits(data, _stream(seed, _SPLITS))
     with seeded(seed):
         inputs = backbone.prepare(data)

@@ -11,6 +11,7 @@ import yaml
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from robustopt.adapter import AdversarialAdapter
+from robustopt.devices import available
 from robustopt.discovery import hint, registry
 from robustopt.experiments.comparison import compare
 from robustopt.experiments.measures import Measure
@@ -67,12 +68,7 @@ class Config(Settings):
     @pydantic.field_validator("device")
     @classmethod
     def _exists(cls, device: str) -> str:
-        import torch
-
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise ValueError(f"{device!r} is not available: {error}") from None
+        available(device)
         return device
 
     @classmethod

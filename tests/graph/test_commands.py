@@ -85,3 +85,13 @@ def test_evaluate_takes_any_backbone_from_yaml(tmp_path):
     )
     assert "meta-gcn" in run(f"evaluate {tmp_path / 'job.yaml'}")
     assert "in the file" in run(f"evaluate {tmp_path / 'job.yaml'} --shots 3", 2)
+
+
+def test_evaluate_leaves_out_a_class_too_small_for_an_episode(files, caplog):
+    files.mask(files.index == "000", "stray").to_csv("all.csv")
+    assert "default" in run("evaluate --edges edges.csv --labels all.csv --splits 1 --episodes 2")
+    assert "['stray']" in caplog.text
+
+
+def test_a_missing_device_is_named(files):
+    assert "not available" in run(f"{CLASSIFY} --labels some.csv --out out.csv --device gpu", 1)

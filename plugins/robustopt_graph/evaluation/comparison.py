@@ -1,5 +1,6 @@
 """Compares methods with the training-free baseline, on the same episodes."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,11 @@ from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.smoothed import Smoothed
 from robustopt_graph.episodes import Episodes
 from robustopt_graph.evaluation.measures import graph_measures
-from robustopt_graph.fewshot.prior import METHOD, AllKnownClasses
-from robustopt_graph.graph import as_graph
+from robustopt_graph.fewshot.prior import FEWEST, METHOD, AllKnownClasses, classes_with
+from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.prototypes import ProtoMAML
+
+log = logging.getLogger(__name__)
 
 _CLASS_MEANS = ro.Method(
     learner=ProtoMAML, adaptation={"steps": 0, "adversary": None}, training=ro.Training(steps=0)
@@ -51,6 +54,8 @@ def evaluate(
     if (backbone is None) != (methods is None):
         raise ValueError("Give a backbone and its methods, or neither.")
     graph, episodes = as_graph(data), sampler or Episodes(queries=10)
+    if backbone is None:
+        graph = _without_small_classes(graph, max(episodes.shots + episodes.queries, FEWEST))
 
     def run(model: ro.Backbone, splits: Any, rows: Any, **more: Any) -> ro.Report:
         prepared = Prepared.of(model, graph, seed)
@@ -77,6 +82,14 @@ def evaluate(
     ]
     best = {name: max((each[name] for each in depths), key=np.nansum) for name in depths[0]}
     return ro.Report({"baseline": best, "features alone": depths[0]}) | report
+
+
+def _without_small_classes(graph: Graph, nodes: int) -> Graph:
+    if small := graph.classes.difference(classes_with(graph, nodes), sort=False).tolist():
+        log.warning(
+            "These classes have under %d labelled nodes, and are left out: %s", nodes, small
+        )
+    return graph.without(small)
 
 
 @torch.no_grad()

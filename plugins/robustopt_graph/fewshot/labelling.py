@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from robustopt_graph.fewshot.estimate import Estimate, estimate
@@ -39,8 +38,7 @@ def classify(
             asked[:], asked[given] = True, False
         if examples.nunique() > 1:
             # The support's classes count as new, so the prior must not learn from them.
-            hidden = np.isin(graph.y, np.flatnonzero(graph.classes.isin(examples)))
-            graph = graph.labelled(np.where(hidden, -1, graph.labels))
+            graph = graph.without(examples)
     elif not asked.any():
         log.warning("Every node has a label already, so there is none to predict.")
     model = fit(graph, seed=seed, device=device)

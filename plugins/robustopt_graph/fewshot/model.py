@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+import robustopt as ro
 from robustopt_graph.backbones.hop_mix import HopMix
 from robustopt_graph.fewshot import saving
 from robustopt_graph.fewshot.classifier import Classifier
@@ -32,7 +33,7 @@ def fit(
         seed: Decides the training episodes.
         device: Where to train and predict.
     """
-    graph = as_graph(data)
+    graph, device = as_graph(data), ro.available(device)
     if labels is not None:
         graph = graph.labelled(_spread(graph, *_pairs(graph, labels)))
     views = HopMix().prepare(graph).to(device)
@@ -118,7 +119,7 @@ class FewShotModel:
 def load(path: File, *, device: torch.device | str = "cpu") -> FewShotModel:
     """Read what `FewShotModel.save` wrote. Reading runs no code."""
     graph, views, prior = saving.load(path)
-    return FewShotModel(graph, views.to(device), prior)
+    return FewShotModel(graph, views.to(ro.available(device)), prior)
 
 
 def _pairs(graph: Graph, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
