@@ -2,6 +2,8 @@
 
 import numpy as np
 import scipy.sparse as sp
+import torch
+import torch.nn.functional as F
 from numpy.random import Generator
 
 NONE = -1
@@ -48,6 +50,14 @@ def averaging(links: sp.csr_array, weights: np.ndarray | None = None) -> sp.csr_
     weights = np.ones(links.shape[1], np.float32) if weights is None else weights.astype(np.float32)
     shares = weights[links.indices] / np.repeat(links @ weights, np.diff(links.indptr))
     return sp.csr_array((shares, links.indices, links.indptr), shape=links.shape)
+
+
+def product(matrix: sp.csr_array, x: np.ndarray) -> np.ndarray:
+    """Return ``matrix @ x`` in float32. A sparse product takes three times as long."""
+    columns, starts, weights = map(torch.from_numpy, (matrix.indices, matrix.indptr, matrix.data))
+    table = torch.from_numpy(x).float()
+    sums = F.embedding_bag(columns, table, starts[:-1], mode="sum", per_sample_weights=weights)
+    return sums.numpy()
 
 
 def without(links: sp.csr_array, nodes: np.ndarray, others: np.ndarray) -> sp.csr_array:

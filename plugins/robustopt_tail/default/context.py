@@ -13,12 +13,12 @@ import robustopt as ro
 from robustopt_tail import neighbours
 from robustopt_tail.problem import Problem
 
-HUB_DISCOUNT = 0.5
+HUB_DISCOUNT = 0.25
 """A neighbour's weight falls with this power of its degree, since a hub says little."""
 
 TRAITS = 5
 
-_HEAD_SHARE, _TAIL_SHARE, _SWEEPS = 0.3, 0.05, 8
+_HEAD_SHARE, _TAIL_SHARE, _SWEEPS = 0.4, 0.02, 8
 _SUPPORT = 5
 
 
@@ -32,7 +32,7 @@ def smoothed(problem: Problem) -> np.ndarray:
     share = np.where(problem.is_head, _HEAD_SHARE, _TAIL_SHARE).astype(np.float32)[:, None]
     spread, z = spreading(problem), problem.x
     for _ in range(_SWEEPS):
-        z = share * problem.x + (1 - share) * (spread @ z)
+        z = share * problem.x + (1 - share) * neighbours.product(spread, z)
     return z
 
 

@@ -36,7 +36,7 @@ class MetaPooling(ro.Settings):
     objective: Objective = "classification"
     steps: NonNegativeInt = 100
     adapt: bool = True
-    reach: PositiveFloat = 1.15
+    reach: PositiveFloat = 1.25
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         return self.fit(problem, seed)[1]
@@ -48,7 +48,7 @@ class MetaPooling(ro.Settings):
         length = float(np.hypot(np.linalg.norm(centre), radius))
         context = Context.of(standard, rng)
         # A head's own vector would reward memorising it; its surroundings carry its class.
-        targets = spreading(problem) @ context.views[:-1, 1].numpy()
+        targets = neighbours.product(spreading(problem), context.views[:-1, 1].numpy())
         with ro.seeded(seed), torch.inference_mode(False), torch.enable_grad():
             learner = training.new_learner(self.adapt)
             training.train(learner, standard, targets, self.steps, rng)

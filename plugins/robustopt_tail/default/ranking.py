@@ -50,7 +50,7 @@ def ends(walk: sp.csr_array, unit: Tensor) -> Tensor:
     """Return the expected end of a walk whose first step has reached each node."""
     total = _LENGTHS[-1] * unit.numpy()
     for chance in _LENGTHS[-2::-1]:
-        total = chance * unit.numpy() + walk @ total
+        total = chance * unit.numpy() + neighbours.product(walk, total)
     return torch.from_numpy(total)
 
 

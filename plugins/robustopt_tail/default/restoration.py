@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_IDENTITY = 0.85
+_IDENTITY = 0.55
 
 
 def restoration(smooth: np.ndarray, sharp: np.ndarray) -> Tensor:
