@@ -18,6 +18,9 @@ from robustopt_tail.problem import Problem
 
 Objective = Literal["classification", "links"]
 
+_OWN = 0.3
+"""The weight of a tail's own direction, beside 1 for what its neighbours say."""
+
 _AT_ONCE = 2**18
 """Tasks times width in one batch of predictions."""
 
@@ -56,9 +59,8 @@ class MetaPooling(ro.Settings):
         fitted = Fitted(learner, context, sharpen, centre, self.reach * radius, length)
 
         # A head that came without a vector has too many neighbours to pool them all.
-        tails = fitted.pool(
-            neighbours.sample(problem.links, problem.tails, problem.max_degree, rng)
-        )
+        rows = neighbours.sample(problem.links, problem.tails, problem.max_degree, rng)
+        tails = fitted.pool(rows, context.views[problem.tails, 0])
         if self.objective == "classification":
             return fitted, tails
         start = replace(problem, x=problem.with_tails(tails) / np.float32(length or 1))
@@ -90,15 +92,22 @@ class Fitted:
     unit: Tensor | None = None
     ends: Tensor | None = None
 
-    def pool(self, rows: np.ndarray) -> np.ndarray:
-        """Return a vector for each row of neighbours, by the regressor adapted to that row."""
+    def pool(self, rows: np.ndarray, own: Tensor | None = None) -> np.ndarray:
+        """Return a vector for each row of neighbours, by the regressor adapted to that row.
+
+        Args:
+            rows: ``[nodes, neighbours]``.
+            own: The nodes' own centred vectors, if they have any.
+        """
         adapter, size = training.adapter(self.learner), _AT_ONCE // len(self.centre)
-        directions = np.empty((len(rows), len(self.centre)), np.float32)
+        pooled = self.sharpen.new_empty(len(rows), len(self.centre))
         for start in range(0, len(rows), size):
             tasks = self.context.tasks(rows[start : start + size])
-            pooled = adapter.predict(tasks)[:, 0]
-            directions[start : start + size] = F.normalize(pooled @ self.sharpen).numpy()
-        return self.centre + self.radius * directions
+            pooled[start : start + size] = adapter.predict(tasks)[:, 0]
+        found = F.normalize(pooled @ self.sharpen)
+        if own is not None:
+            found = F.normalize(found + _OWN * F.normalize(own))
+        return self.centre + self.radius * found.numpy()
 
     def place(self, row: np.ndarray) -> np.ndarray:
         """Return the vector of a newcomer with these neighbours."""

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_IDENTITY = 0.55
+_PENALTY, _IDENTITY = 0.3, 0.55
 
 
 def restoration(smooth: np.ndarray, sharp: np.ndarray) -> Tensor:
@@ -16,5 +16,5 @@ def restoration(smooth: np.ndarray, sharp: np.ndarray) -> Tensor:
     """
     x, y = (F.normalize(torch.from_numpy(rows).double()) for rows in (smooth, sharp))
     count, width = x.shape
-    ridge = max(count / width, 1) * torch.eye(width)
+    ridge = max(_PENALTY * count / width, 1) * torch.eye(width)
     return torch.linalg.solve(x.T @ x + ridge, x.T @ y + _IDENTITY * ridge).float()
