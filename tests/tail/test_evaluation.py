@@ -7,6 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, jaccard_score
 from sklearn.multiclass import OneVsRestClassifier
 
+import robustopt as ro
 import robustopt_tail as tail
 from robustopt_graph import as_graph
 
@@ -86,3 +87,14 @@ def test_a_benchmark_has_its_known_size(data_folder, name, nodes, edges, classes
     found = tail.load_benchmark(name)
     assert (found.labels.shape, found.graph.adjacency.nnz) == ((nodes, classes), 2 * edges)
     assert found.labels.any(1).all()
+
+
+def test_the_table_shows_paired_gains_and_the_lead_over_the_best_other_row():
+    rows = {"Base": [10, 20], "mean": [12, 22], "ours": [15, 25]}
+    scores = {name: np.array(row, float)[:, None] for name, row in rows.items()}
+    report = ro.Report({name: {"accuracy": v, "micro-F1": v} for name, v in scores.items()})
+    assert tail.gains_table(report, rival="ours").splitlines()[3:] == [
+        "| mean | +2.0 ± 0.0 |",
+        "| ours | +5.0 ± 0.0 |",
+        "| ours over the best above it | +3.0 ± 0.0 |",
+    ]

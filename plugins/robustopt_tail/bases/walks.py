@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import scipy.sparse as sp
 from numpy.random import Generator
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 import robustopt as ro
 from robustopt_graph import Graph
 from robustopt_tail import neighbours
 from robustopt_tail.problem import MAX_DEGREE
+
+_Bias = Annotated[float, Field(ge=0.1, le=10)]
+"""Beyond this range, rejection throws away nearly every step."""
 
 
 class DeepWalk(ro.Settings):
@@ -83,8 +87,8 @@ class Node2Vec(DeepWalk):
     """
 
     negatives: NonNegativeInt = 5
-    p: PositiveFloat = 1.0
-    q: PositiveFloat = 0.5
+    p: _Bias = 1.0
+    q: _Bias = 0.5
 
     def _next(self, links: sp.csr_array, paths: np.ndarray, rng: Generator) -> np.ndarray:
         chosen = super()._next(links, paths, rng)

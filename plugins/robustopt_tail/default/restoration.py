@@ -17,4 +17,4 @@ def restoration(smooth: np.ndarray, sharp: np.ndarray) -> Tensor:
     x, y = (F.normalize(torch.from_numpy(rows).double()) for rows in (smooth, sharp))
     count, width = x.shape
     ridge = max(_PENALTY * count / width, 1) * torch.eye(width)
-    return torch.linalg.solve(x.T @ x + ridge, x.T @ y + _IDENTITY * ridge).float()
+    return torch.linalg.solve(x.T @ x + ridge, x.T @ y + _IDENTITY * ridge).float().contiguous()
