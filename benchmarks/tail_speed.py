@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from timing import table
 
 import robustopt_tail as tail
 from robustopt_graph import Vectors
+from timing import table
 
 NODES, EDGES, HUB, WIDTH = 80_000, 5_900_000, 50_000, 128
 

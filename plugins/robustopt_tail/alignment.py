@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robustopt_graph import Graph, Vectors, as_graph
+from robustopt_graph import Vectors, as_graph
 from robustopt_tail import neighbours
 from robustopt_tail.problem import Problem
 
@@ -48,8 +48,8 @@ class Alignment:
         named = isinstance(embeddings, Vectors)
         matrix = _matrix(embeddings.matrix if named else embeddings)
         graph = as_graph(source, None if named else len(matrix))
-        nodes = graph.ids.map(str)
-        ids = _ids(embeddings, nodes) if named else _by_position(graph, matrix)
+        nodes = _distinct(graph.ids.map(str))
+        ids = _ids(embeddings, nodes) if named else _by_position(nodes, matrix)
         if (broken := ~(np.abs(matrix) <= np.finfo("f4").max).all(1)).any():
             raise ValueError(
                 f"The vector of node {ids[broken][0]!r} holds NaN, or a value beyond float32."
@@ -129,13 +129,13 @@ def _matrix(given: Any) -> np.ndarray:
     return given
 
 
-def _by_position(graph: Graph, matrix: np.ndarray) -> pd.Index:
-    if len(graph) != len(matrix):
+def _by_position(nodes: pd.Index, matrix: np.ndarray) -> pd.Index:
+    if len(nodes) != len(matrix):
         raise ValueError(
-            f"There are {len(matrix)} vectors for {len(graph)} nodes. To match them by their ids, "
+            f"There are {len(matrix)} vectors for {len(nodes)} nodes. To match them by their ids, "
             "give Vectors(ids, matrix)."
         )
-    return _distinct(graph.ids.map(str))
+    return nodes
 
 
 def _ids(vectors: Vectors, nodes: pd.Index) -> pd.Index:

@@ -30,6 +30,11 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="word2vec text or .bin, .npy, .npz or a table.",
 )
 @click.option(
+    "--feature-columns",
+    metavar="A,B",
+    help="In a table of embeddings, the column of ids, then any others to keep.",
+)
+@click.option(
     "--base",
     type=click.Choice(list(BASES)),
     help="Without --embeddings, how to make them. By default, deepwalk.",
@@ -49,6 +54,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 def refine(
     edges: Path,
     embeddings: Path | None,
+    feature_columns: str | None,
     base: str | None,
     out: Path,
     max_degree: int,
@@ -77,7 +83,8 @@ def refine(
     graph = robustopt_graph.read_graph(edges, **edge_settings)
     given: Any
     if embeddings:
-        given = tail.read_embeddings(embeddings, known=graph.ids)
+        columns = feature_columns.split(",") if feature_columns else None
+        given = tail.read_embeddings(embeddings, columns=columns, known=graph.ids)
     else:
         checked_kind(out, graph.ids)
         click.echo(f"Embedding {len(graph)} nodes with {base or 'deepwalk'}.", err=True)

@@ -35,6 +35,14 @@ def test_rows_without_ids_are_the_nodes_by_number(run, graph, x):
     np.testing.assert_array_equal(np.load("new.npy"), tail.refine(graph, x, objective="links"))
 
 
+def test_a_table_may_hold_other_columns(run, tmp_path):
+    (tmp_path / "base.csv").write_text("note,id,a,b\nok,0,1,2\nfine,1,3,4\n")
+    (tmp_path / "edges.csv").write_text("0,1\n")
+    assert "--feature-columns" in run("--embeddings base.csv --out new.csv").output
+    assert run("--embeddings base.csv --feature-columns id,a,b --out new.csv").exit_code == 0
+    assert pd.read_csv("new.csv").columns.tolist() == ["node", "a", "b"]
+
+
 def test_without_embeddings_it_makes_them(run, graph):
     assert run("--out new.csv").exit_code == 0
     assert pd.read_csv("new.csv", index_col="node").shape == (len(graph), 128)

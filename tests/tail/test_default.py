@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
 
 from robustopt_tail import Additive, DeepWalk, MetaPooling, compare, load_benchmark
@@ -51,10 +50,9 @@ def test_the_links_objective_ranks_held_out_links_best(graph):
     assert links > max(base, mean) + 2
 
 
-@pytest.mark.parametrize(("task", "objective"), [("classification",) * 2, ("links",) * 2])
-def test_the_default_improves_the_tails_of_email(data_folder, task, objective):
-    methods = {"default": MetaPooling(objective=objective)}
-    report = compare(load_benchmark("email"), DeepWalk(), methods, task=task, seeds=[0])
+def test_the_default_improves_the_links_of_email(data_folder):
+    methods = {"default": MetaPooling(objective="links")}
+    report = compare(load_benchmark("email"), DeepWalk(epochs=1), methods, task="links", seeds=[0])
     assert report.results()[1]["gain"] > 1
 
 

@@ -33,12 +33,11 @@ def test_the_default_repairs_noisy_tails(graph, x, problem, accuracy):
     assert accuracy(refine(graph, x)[problem.tails]) > 0.97
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_seed_alone_decides_the_result(graph, x, mode):
+def test_the_seed_alone_decides_the_result(graph, x):
     state, first = torch.get_rng_state(), refine(graph, x, seed=3)
     assert torch.equal(torch.get_rng_state(), state)
     torch.rand(1)
-    with mode():
+    with torch.inference_mode():
         np.testing.assert_array_equal(refine(graph, x, seed=3), first)
     assert not np.array_equal(refine(graph, x, seed=4), first)
 

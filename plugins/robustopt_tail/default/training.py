@@ -39,6 +39,9 @@ def train(
         return
     tasks, owners = simulate(problem, targets, rng)
     held = np.isin(owners, problem.divided_heads(rng)[1])
+    if held.all() or not held.any():
+        log.warning("The simulated tails are too few to divide, so the tails are only smoothed.")
+        return
     validation, pool = tasks[torch.from_numpy(held)], np.flatnonzero(~held)
     wrapped = adapter(learner)
     ro.meta_train(

@@ -22,11 +22,14 @@ _DELIMITED = (".csv", ".tsv")
 _PACKED = (".npy", ".npz", ".parquet", ".pq", ".xlsx")
 
 
-def read_embeddings(path: Path | str, *, known: Sequence[Any] = ()) -> Vectors:
+def read_embeddings(
+    path: Path | str, *, columns: Sequence[str] | None = None, known: Sequence[Any] = ()
+) -> Vectors:
     """Read word2vec text or binary (``.bin``), ``.npy``, ``.npz``, ``.mat`` or a table.
 
     Args:
         path: The file, which may be compressed.
+        columns: In a table, the column of ids, then any others to keep; by default, all.
         known: The graph's ids, which tell a table's header from its data.
     """
     path = Path(path)
@@ -39,7 +42,7 @@ def read_embeddings(path: Path | str, *, known: Sequence[Any] = ()) -> Vectors:
             raise ValueError(f"{path} is truncated or damaged: {error}.") from None
     if kind not in (*_PACKED, ".mat") and word2vec.has_header(text := read_text(path)):
         return word2vec.from_text(text, path)
-    ids, matrix, names = read_vectors(path, known=known)
+    ids, matrix, names = read_vectors(path, columns=columns, known=known)
     if not isinstance(matrix, np.ndarray):
         raise ValueError(f"{path} holds sparse features. Embeddings are dense rows of numbers.")
     return Vectors(ids, matrix if matrix.dtype.kind == "f" else matrix.astype(float), names)
@@ -52,8 +55,8 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
     ``.bin`` is word2vec binary. The others are ``.npy``, ``.npz``, ``.csv``, ``.tsv``, ``.parquet``
     and ``.xlsx``.
     """
-    path, matrix = Path(path), vectors.matrix
-    ids = (pd.RangeIndex(len(matrix)) if vectors.ids is None else vectors.ids).astype(str)
+    path, matrix = Path(path), np.asarray(vectors.matrix)
+    ids = pd.Index(range(len(matrix)) if vectors.ids is None else vectors.ids).astype(str)
     kind = checked_kind(path, ids)
     if kind == ".xlsx" or (kind == ".bin" and (matrix != matrix.astype(np.float32)).any()):
         log.warning("%s: this format rounds the values. Use .npz to keep every digit.", path)
