@@ -72,7 +72,7 @@ def default(datasets, plot):
     columns = []
     for name in datasets:
         data = graph.load_dataset(name)
-        report = graph.evaluate(data, robustness=True, edge_attack=True, episodes=50)
+        report = graph.evaluate(data, robustness=True, episodes=50)
         if plot and not columns:
             ro.plot(ro.Report(report.scores), plot)
         pairs = {
@@ -80,6 +80,10 @@ def default(datasets, plot):
             for measure, scores in report.scores["default"].items()
             if not measure.startswith("by ")
         }
+        few = graph.Episodes(queries=10, max_splits=6)
+        hit = graph.evaluate(data, few, edge_attack=True, episodes=50).scores
+        for measure in "accuracy", "adversarial flips=0.05":
+            pairs[f"{measure}, 6 pairs"] = hit["baseline"][measure], hit["default"][measure]
         wrong = {"wrong labels=1": ro.MislabelledAccuracy()}
         five = graph.evaluate(data, graph.Episodes(shots=5, queries=10), measures=wrong).scores
         pairs["1 wrong label in 5 shots"] = [

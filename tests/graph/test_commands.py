@@ -78,6 +78,12 @@ def test_evaluate_sets_the_baseline_beside_the_default_under_attack(files, tmp_p
     assert (tmp_path / "curves.png").stat().st_size > 10_000
 
 
+def test_adversarial_flips_leave_the_features_alone_untouched(files):
+    line = "evaluate --edges edges.csv --features features.csv --labels all.csv --edge-attack"
+    alone = json.loads(run(f"{line} --splits 1 --episodes 4 --json"))["results"][1]
+    assert alone["more"]["adversarial flips=0.05"]["mean"] == pytest.approx(alone["accuracy"])
+
+
 def test_evaluate_takes_any_backbone_from_yaml(tmp_path):
     (tmp_path / "job.yaml").write_text(
         "{dataset: digits, backbone: gcn, sampler: {name: far-episodes, max_splits: 2},"

@@ -32,7 +32,7 @@ class Attacker:
     def features(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float) -> Tensor:
         """Move each node's raw features up the gradient, by ``radius`` times their length.
 
-        A backbone may screen out a thinly spread shift, so this also tries one on the features
+        If the backbone screens out that thinly spread shift, this also tries one on the features
         that a node has and one on a single feature, and keeps the most harmful.
         """
         require_memory("An attack on features", 8 * len(self._graph) * self._graph.width)
@@ -40,15 +40,17 @@ class Attacker:
         with torch.enable_grad():
             x = clean.clone().requires_grad_()
             (slope,) = torch.autograd.grad(_margin(adapter, tasks, self._encode(x, self._step)), x)
-        steepest = torch.arange(x.shape[1]) == slope.abs().argmax(1, keepdim=True)
         length = radius * clean.norm(dim=1, keepdim=True)
 
-        @torch.no_grad()
-        def after(direction: Tensor) -> Tensor:
-            shifted = clean.addcmul(length, F.normalize(direction, eps=1e-30)).numpy()
-            return self._encode(torch.from_numpy(self._backbone.screened(shifted)), self._step)
+        def shifted(direction: Tensor) -> np.ndarray:
+            return clean.addcmul(length, F.normalize(direction, eps=1e-30)).numpy()
 
-        tries = map(after, (slope, slope * (clean != 0), slope * steepest))
+        screened = self._backbone.screened
+        found = [screened(spread := shifted(slope))]
+        if found[0] is not spread:
+            steepest = torch.arange(x.shape[1]) == slope.abs().argmax(1, keepdim=True)
+            found += [screened(shifted(slope * kept)) for kept in (clean != 0, steepest)]
+        tries = (self._encode(torch.from_numpy(each), self._step) for each in found)
         return max(tries, key=lambda inputs: _margin(adapter, tasks, inputs).item())
 
     def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Tensor:
@@ -62,6 +64,11 @@ class Attacker:
             return _margin(adapter, tasks, self._encode(x, step))
 
         x, edges = as_tensor(self._x), self._graph.edge_index
+        weights = torch.ones(edges.shape[1], requires_grad=True)
+        with torch.enable_grad():
+            clean = self._encode(x, weighted_step(edges, weights, len(self._graph)))
+        if not clean.requires_grad:
+            return clean  # The backbone ignores the edges.
         budget = max(int(share * edges.shape[1] / 2), 1)
         settings = {"epochs": 15, "epochs_resampling": 10, "max_final_samples": 3, "log": False}
         attack = PRBCDAttack(_Model(margin), 50 * budget, loss=lambda m, *_: m, **settings)

@@ -13,7 +13,7 @@ from robustopt_graph.backbones.hop_mix import DEPTHS, HopMix
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.smoothed import Smoothed
 from robustopt_graph.episodes import Episodes
-from robustopt_graph.evaluation.measures import graph_measures
+from robustopt_graph.evaluation.measures import edge_measures, graph_measures
 from robustopt_graph.fewshot.prior import FEWEST, METHOD, AllKnownClasses, classes_with
 from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.prototypes import ProtoMAML
@@ -60,12 +60,14 @@ def evaluate(
     def run(model: ro.Backbone, splits: Any, rows: Any, **more: Any) -> ro.Report:
         prepared = Prepared.of(model, graph, seed)
         measures = {**(options.get("measures") or {}), **more.pop("measures", {})}
-        if robustness or edge_attack:
+        if robustness:
             # Each backbone has inputs of its own, so attacks on them compare only within one.
             own = model is backbone
             found = ro.robustness_measures(episodes.shots)
             measures |= {k: v for k, v in found.items() if own or k.startswith("wrong labels")}
-            measures |= graph_measures(graph, prepared, seed, edge_attack)
+            measures |= graph_measures(graph, prepared, seed)
+        if edge_attack:
+            measures |= edge_measures(graph, model)
         settings = {**options, **more, "measures": measures, "seed": seed}
         return ro.compare(graph, prepared, splits, rows, **settings)
 

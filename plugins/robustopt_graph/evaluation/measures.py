@@ -36,9 +36,7 @@ class _OnNodes:
         return right.nanmean(1)
 
 
-def graph_measures(
-    graph: Graph, prepared: Prepared, seed: int, edge_attack: bool
-) -> dict[str, ro.Measure]:
+def graph_measures(graph: Graph, prepared: Prepared, seed: int) -> dict[str, ro.Measure]:
     """Return curves of accuracy under attacks on the graph, and by degree and by distance."""
     backbone, found = prepared.backbone, dict[str, ro.Measure]()
 
@@ -48,12 +46,10 @@ def graph_measures(
 
     for share in 0.1, 0.25, 0.5:
         found[f"random flips={share}"] = _OnNodes(lambda *_, share=share: after_flips(share))
-    if isinstance(backbone, Propagated):
+    if isinstance(backbone, Propagated) and graph.features is not None:
         attacker = Attacker(backbone, graph)
-        for radius in [] if graph.features is None else [0.01, 0.02, 0.04]:
+        for radius in 0.01, 0.02, 0.04:
             found[f"raw features={radius}"] = _OnNodes(partial(attacker.features, radius=radius))
-        if edge_attack:
-            found["adversarial flips=0.05"] = _OnNodes(partial(attacker.edges, share=0.05))
 
     def of_degree(low: int, tasks: ro.Tasks) -> np.ndarray:
         degree = graph.degree[tasks.query_x.numpy()]
@@ -67,3 +63,11 @@ def graph_measures(
     among = partial(_OnNodes, lambda *_: prepared.inputs)
     found |= {f"by degree={low}": among(partial(of_degree, low)) for low in _DEGREES}
     return found | {f"by distance={n}": among(partial(at_distance, n)) for n in (1, 2, 3, 4, 5, 6)}
+
+
+def edge_measures(graph: Graph, backbone: ro.Backbone) -> dict[str, ro.Measure]:
+    """Return the accuracy under adversarial edge flips."""
+    if not isinstance(backbone, Propagated):
+        raise ValueError("The attack on edges needs the backbone hop-mix, smoothed or sgc.")
+    attack = partial(Attacker(backbone, graph).edges, share=0.05)
+    return {"adversarial flips=0.05": _OnNodes(attack)}
