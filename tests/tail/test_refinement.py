@@ -136,6 +136,6 @@ def test_a_loaded_refiner_embeds_a_newcomer_among_its_neighbours(graph, x, objec
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    save_arrays(tmp_path / "refiner", "tail refiner", 99, {}, {})
+    save_arrays(tmp_path / "refiner", "tail refiner", 99, {"x": np.zeros(1)}, {})
     with pytest.raises(ValueError, match="newer robustopt"):
         Refiner.load(tmp_path / "refiner")

@@ -32,14 +32,15 @@ class MetaPooling(ro.Settings):
         objective: ``"links"`` goes on to turn each tail's vector towards its likely links.
         steps: Meta-updates. With 0 the regressor stays at the smoothing that it starts from.
         adapt: Adapt the regressor to each node's neighbours before it predicts.
-        reach: A tail's distance from the heads' centre, relative to the heads' own. An average
-            lies near the centre, where a classifier falls back on the commonest class.
+        reach: A tail's distance from the heads' centre, relative to the heads' own. Nearer, a
+            classifier falls back on the commonest class; farther, it chases rare ones. By default
+            it is 0.7 where smoothing keeps most of a vector's length, and up to 1.25 elsewhere.
     """
 
     objective: Objective = "classification"
     steps: NonNegativeInt = 100
     adapt: bool = True
-    reach: PositiveFloat = 1.25
+    reach: PositiveFloat | None = None
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         return self.fit(problem, seed)[1]
@@ -56,7 +57,9 @@ class MetaPooling(ro.Settings):
             learner = training.new_learner(self.adapt)
             training.train(learner, standard, targets, self.steps, rng)
         sharpen = restoration(targets[problem.heads], standard.x[problem.heads])
-        fitted = Fitted(learner, context, sharpen, centre, self.reach * radius, length)
+        kept = float(np.linalg.norm(targets, axis=1).mean())
+        reach = self.reach or max(0.6 / max(kept, 0.48), 0.7)
+        fitted = Fitted(learner, context, sharpen, centre, reach * radius, length)
 
         # A head that came without a vector has too many neighbours to pool them all.
         rows = neighbours.sample(problem.links, problem.tails, problem.max_degree, rng)
