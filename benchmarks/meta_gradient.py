@@ -106,8 +106,8 @@ def own_loop(work):
     return run
 
 
-def check_agreement(work, contenders):
-    """Stop unless all give learn2learn's gradient, in float64."""
+def disagreeing(work, contenders):
+    """Name the peers whose float64 gradient is not learn2learn's, and stop if ours is not."""
     floats = {
         k: v.double()
         for k, v in vars(work.tasks).items()
@@ -120,14 +120,17 @@ def check_agreement(work, contenders):
         )
         contender(exact)()
         found[name] = torch.cat([weight.grad.flatten() for weight in exact.model.parameters()])
-    for name, slopes in found.items():
-        torch.testing.assert_close(slopes, found["learn2learn"], msg=f"{name} disagrees")
+    exact = found["learn2learn"]
+    wrong = [name for name in found if (found[name] - exact).norm() > 1e-8 * exact.norm()]
+    if any(name not in PEERS for name in wrong):
+        raise SystemExit(f"{wrong} disagree with learn2learn.")
+    return wrong
 
 
 def row(name, contenders, seconds, memory):
     with ro.seeded(0):
         work = WORKS[name]()
-    check_agreement(work, contenders)
+    wrong = disagreeing(work, contenders)
     runners = {
         key: make(replace(work, model=copy.deepcopy(work.model)))
         for key, make in contenders.items()
@@ -138,6 +141,7 @@ def row(name, contenders, seconds, memory):
         cells = [
             f"{c}, {peak_megabytes(r):.0f} MB" for c, r in zip(cells, runners.values(), strict=True)
         ]
+    cells = [c + ", other gradient" * (key in wrong) for c, key in zip(cells, times, strict=True)]
     return [name, wrapped(work).explain(work.tasks).kind, *cells]
 
 

@@ -71,7 +71,7 @@ class Conv4:
     default=Path(os.environ.get("ROBUSTOPT_DATA", "."), "omniglot/omniglot_png.zip"),
     help="A zip of images_background/ and images_evaluation/.",
 )
-@click.option("--steps", default=4000, show_default=True, help="Meta-updates.")
+@click.option("--steps", default=6000, show_default=True, help="Meta-updates.")
 @click.option("--episodes", default=1000, show_default=True, help="Test tasks.")
 @click.option("--plot", type=click.Path(dir_okay=False), help="Save the curves to this image.")
 def main(archive, steps, episodes, plot):

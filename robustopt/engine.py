@@ -11,7 +11,7 @@ from robustopt.adversaries import Adversary
 from robustopt.batch import Batch
 from robustopt.chunking import chunks, default_budget, task_megabytes
 from robustopt.descent import Order
-from robustopt.learners.choice import Kind, Path, choose, read_chain
+from robustopt.learners.choice import Kind, Path, choose, is_heavy, read_chain
 from robustopt.objectives import Loss, Objective, bind
 from robustopt.rule import Rule
 from robustopt.task_learner import TaskLearner
@@ -91,9 +91,12 @@ class Engine:
         adversaries = [a for a in (rule.adversary, self._query_attack(job)) if a is not None]
         chain = read_chain(descents[0], tasks)
         path = self._granted(choose(descents, chain, tasks, adversaries))
+        updates = None if rule.reads_weights or self.runs[0].objective else rule.updates
+        free = path.kind == "stacked" and not self._forced
+        if free and is_heavy(descents[0], chain, tasks, updates):
+            path = Path("loop", "each task is large enough to keep the CPU busy")
         if path.kind == "loop":
             return path, None
-        updates = None if rule.reads_weights or self.runs[0].objective else rule.updates
 
         def batch(runs: slice, part: Tasks) -> Batch:
             attacked = bool(adversaries)

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from robustopt.adversaries import Adversary
 from robustopt.descent import Descent
 from robustopt.learners.chain import Chain, Linear
+from robustopt.learners.factored import worth_factoring
 from robustopt.tasks import Tasks
 
 Kind = Literal["loop", "stacked", "span"]
@@ -53,6 +54,16 @@ def is_dense(runs: Sequence[Descent], chain: Chain, x: Tensor) -> bool:
         and all(run.rates == runs[0].rates for run in runs[1:])
         and not is_autocast(x)
     )
+
+
+def is_heavy(descent: Descent, chain: Chain, tasks: Tasks, updates: int | None) -> bool:
+    """Tell whether one task of a perceptron keeps a CPU busy, so that stacking only adds copies."""
+    samples = tasks.support_y.shape[1]
+    if chain.rest or samples < 32 or not tasks.support_y.is_cpu:
+        return False
+    if updates is not None and worth_factoring(descent.module, chain.layers, updates * samples):
+        return False
+    return samples * sum(weight.numel() for weight in descent.module.parameters()) > 5e6
 
 
 def is_autocast(x: Tensor) -> bool:
