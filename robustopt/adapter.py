@@ -48,7 +48,7 @@ class AdversarialAdapter:
         path: Force a learner. By default a batch takes the fastest exact one; see `explain`.
         memory: Megabytes, roughly, that a batch may take at once; a larger one runs in chunks.
             By default 64 on a CPU, where that is fastest, and 4,000 on other devices.
-        compile: Compile `backward` for each new shape of batch. That takes tens of seconds and
+        compile: Compile `backward` for each new shape of batch. That takes about a minute and
             a C++ compiler, and pays in long runs of small models.
     """
 

@@ -143,9 +143,10 @@ def test_a_truncated_model_is_named(model, tmp_path):
         graph.load(path)
 
 
-def test_fitting_is_repeatable_and_leaves_the_global_generator_alone(make_graph, model):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fitting_is_repeatable_and_leaves_the_global_generator_alone(make_graph, model, mode):
     before = torch.get_rng_state()
-    with torch.no_grad():
+    with mode():
         again = graph.fit(hidden(make_graph())).predict(SUPPORT)
     pd.testing.assert_frame_equal(again, model.predict(SUPPORT))
     assert torch.equal(before, torch.get_rng_state())

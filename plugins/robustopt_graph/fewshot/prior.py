@@ -75,6 +75,7 @@ def train_prior(graph: Graph, views: Tensor, seed: int) -> dict[str, Tensor]:
     return {name: value for name, value in learner.state_dict().items() if name != "module.head"}
 
 
+@torch.inference_mode(False)
 def adapter_for(prior: dict[str, Tensor], views: Tensor, ways: int) -> ro.AdversarialAdapter:
     """Return the trained model, for any number of classes."""
     learner = METHOD.learner(HopMix().build(views, ways)).to(views.device, views.dtype)
