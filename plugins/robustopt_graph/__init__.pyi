@@ -12,13 +12,17 @@ from .fewshot.model import fit as fit
 from .fewshot.model import load as load
 from .files.labels import read_labels as read_labels
 from .files.reading import read_graph as read_graph
+from .files.reading import row_ids as row_ids
 from .files.storage import load_arrays as load_arrays
 from .files.storage import save_arrays as save_arrays
+from .files.tables import read_bytes as read_bytes
 from .files.tables import read_text as read_text
+from .files.tables import suffix as suffix
 from .files.vectors import Vectors as Vectors
 from .files.vectors import read_vectors as read_vectors
 from .files.writing import write_table as write_table
 from .graph import Graph as Graph
 from .graph import as_graph as as_graph
+from .options import columns_option as columns_option
 from .options import edge_options as edge_options
 from .prototypes import ProtoMAML as ProtoMAML

@@ -37,6 +37,8 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def columns_option(flag: str, text: str) -> Any:
+    """Return an option that takes columns separated by commas, and gives them as a list."""
+
     def split(_context: Any, _option: Any, value: str | None) -> list[str] | None:
         return None if value is None else value.split(",")
 

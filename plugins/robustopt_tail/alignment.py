@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robustopt_graph import Vectors, as_graph
+from robustopt_graph import Vectors, as_graph, row_ids
 from robustopt_tail import neighbours
 from robustopt_tail.problem import Problem
 
@@ -141,13 +141,7 @@ def _by_position(nodes: pd.Index, matrix: np.ndarray) -> pd.Index:
 def _ids(vectors: Vectors, nodes: pd.Index) -> pd.Index:
     count = len(vectors.matrix)
     if vectors.ids is None:
-        for first in 0, 1:
-            if nodes.isin(ids := pd.RangeIndex(first, first + count).astype(str)).all():
-                return ids
-        raise ValueError(
-            f"The vectors have no ids, so their rows must be the nodes 0 to {count - 1}, or 1 to "
-            f"{count}. But the graph has a node {nodes[~nodes.isin(ids)][-1]!r}."
-        )
+        return row_ids("The matrix of vectors", count, nodes)
     ids = _distinct(pd.Index(vectors.ids).map(str))
     if len(ids) != count:
         raise ValueError(f"There are {len(ids)} ids for {count} vectors.")

@@ -29,10 +29,8 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="word2vec text or .bin, .npy, .npz or a table.",
 )
-@click.option(
-    "--feature-columns",
-    metavar="A,B",
-    help="In a table of embeddings, the column of ids, then any others to keep.",
+@robustopt_graph.columns_option(
+    "--feature-columns", "In a table of embeddings, the column of ids, then any others to keep."
 )
 @click.option(
     "--base",
@@ -54,7 +52,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 def refine(
     edges: Path,
     embeddings: Path | None,
-    feature_columns: str | None,
+    feature_columns: list[str] | None,
     base: str | None,
     out: Path,
     max_degree: int,
@@ -83,8 +81,7 @@ def refine(
     graph = robustopt_graph.read_graph(edges, **edge_settings)
     given: Any
     if embeddings:
-        columns = feature_columns.split(",") if feature_columns else None
-        given = tail.read_embeddings(embeddings, columns=columns, known=graph.ids)
+        given = tail.read_embeddings(embeddings, columns=feature_columns, known=graph.ids)
     else:
         checked_kind(out, graph.ids)
         click.echo(f"Embedding {len(graph)} nodes with {base or 'deepwalk'}.", err=True)

@@ -90,7 +90,7 @@ class FewShotModel:
         if len(set(labels)) < 2:
             known = np.setdiff1d(np.flatnonzero(graph.y >= 0), nodes, assume_unique=True)
             nodes = np.concatenate([nodes, known])
-            labels = np.concatenate([labels, graph.classes.to_numpy(object)[graph.y[known]]])
+            labels = np.concatenate([labels, graph.labels[known]])
         order = nodes.argsort()
         y, classes = pd.factorize(labels[order])
         if len(classes) < 2:

@@ -65,6 +65,17 @@ def read_graph(
     return graph.labelled(given.reindex(ids).to_numpy(object, na_value=None))
 
 
+def row_ids(source: File, rows: int, nodes: pd.Index) -> pd.Index:
+    """Return ids for rows that have none: they count from 0, or from 1 if the nodes do."""
+    for first in 0, 1:
+        if nodes.isin(ids := pd.RangeIndex(first, first + rows).astype(str)).all():
+            return ids
+    raise ValueError(
+        f"{source} has no ids, so its {rows} rows must be the nodes 0 to {rows - 1}, or 1 to "
+        f"{rows}. But the graph has a node {nodes.difference(ids)[-1]!r}."
+    )
+
+
 def _opened(path: File | None) -> Any:
     return path if path is None or suffix(path) in (*arrays.SUFFIXES, ".json") else read_table(path)
 
@@ -76,15 +87,9 @@ def _in_order(ids: pd.Index) -> pd.Index:
 
 
 def _matched(path: File, owners: pd.Index | None, rows: int, ids: pd.Index) -> pd.Index:
-    """Return the ids of a file's rows, if they are the graph's. Arrays count from 0 or from 1."""
+    """Return the ids of a file's rows, if they are the graph's."""
     if owners is None:
-        for first in 0, 1:
-            if ids.isin(owners := pd.RangeIndex(first, first + rows).astype(str)).all():
-                return owners
-        raise ValueError(
-            f"{path} has no ids, so its {rows} rows must be the nodes 0 to {rows - 1}, or 1 to "
-            f"{rows}. But the graph has a node {ids.difference(owners)[-1]!r}."
-        )
+        return row_ids(path, rows, ids)
     if 2 * (shared := owners.isin(ids).sum()) < min(len(owners), len(ids)):
         raise ValueError(
             f"{path}: only {shared} of its {len(owners)} ids are in the graph. They look like "

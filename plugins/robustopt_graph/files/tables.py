@@ -111,6 +111,7 @@ def suffix(path: File) -> str:
 
 
 def read_bytes(path: File) -> bytes:
+    """Return a file's content, which may be compressed."""
     try:
         with fsspec.filesystem("file").open(str(path), compression="infer") as file:
             return file.read()

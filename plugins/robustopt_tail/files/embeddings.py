@@ -1,8 +1,6 @@
 """Reads and writes embeddings in the format that a file's suffix names."""
 
 import logging
-import re
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import robustopt as ro
-from robustopt_graph import Vectors, read_text, read_vectors, write_table
+from robustopt_graph import Vectors, read_bytes, read_text, read_vectors, suffix, write_table
 from robustopt_tail.files import word2vec
 
 log = logging.getLogger(__name__)
@@ -33,13 +31,9 @@ def read_embeddings(
         known: The graph's ids, which tell a table's header from its data.
     """
     path = Path(path)
-    kind = _kind(path)
+    kind = suffix(path)
     if kind == ".bin":
-        try:
-            with _open(path, "rb") as file:
-                return word2vec.from_binary(file.read(), path)
-        except (EOFError, zlib.error) as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}.") from None
+        return word2vec.from_binary(read_bytes(path), path)
     if kind not in (*_PACKED, ".mat") and word2vec.has_header(text := read_text(path)):
         return word2vec.from_text(text, path)
     ids, matrix, names = read_vectors(path, columns=columns, known=known)
@@ -67,7 +61,10 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
         frame.insert(0, "node", ids, allow_duplicates=True)
         write_table(frame, path)
         return
-    with ro.atomic_write(path) as draft, _open(draft, "wb") as file:
+    with (
+        ro.atomic_write(path) as draft,
+        fsspec.filesystem("file").open(str(draft), "wb", compression="infer") as file,
+    ):
         if kind == ".npy":
             np.save(file, matrix)
         elif kind == ".npz":
@@ -78,7 +75,7 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
 
 def checked_kind(path: Path, ids: pd.Index) -> str:
     """Return the suffix, if it names a format that can be written with these ids."""
-    kind = _kind(path)
+    kind = suffix(path)
     if kind not in (*_WORD2VEC, *_DELIMITED) and path.suffix.lower() not in _PACKED:
         raise ValueError(
             f"{path} names no format. End it in one of {', '.join(_WORD2VEC + _DELIMITED)}, which "
@@ -96,11 +93,3 @@ def checked_kind(path: Path, ids: pd.Index) -> str:
             "Write .npz, which keeps them."
         )
     return kind
-
-
-def _kind(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
-
-
-def _open(path: Path, mode: str) -> Any:
-    return fsspec.filesystem("file").open(str(path), mode, compression="infer")
