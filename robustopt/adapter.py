@@ -10,19 +10,19 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
 
 from robustopt.adversaries import Adversary, Wasserstein
+from robustopt.algorithms.descent import Order
+from robustopt.algorithms.runs import Runs
 from robustopt.attack import Site
-from robustopt.compiling import Compiled
-from robustopt.descent import Order
-from robustopt.divergence import diagnose
-from robustopt.engine import AnyTasks, Engine, Job
+from robustopt.engine.compiling import Compiled
+from robustopt.engine.divergence import diagnose
+from robustopt.engine.run import AnyTasks, Engine, Job
+from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
+from robustopt.engine.wrapped import Wrapped, current_order
+from robustopt.extension.settings import Settings
 from robustopt.learners.choice import Kind, Path
 from robustopt.objectives import Loss
 from robustopt.rule import Rule
-from robustopt.runs import Runs
-from robustopt.settings import Settings
-from robustopt.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.tasks import Tasks
-from robustopt.wrapped import Wrapped, current_order
 
 _WASSERSTEIN = Wasserstein()
 

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from robustopt.settings import Settings
+from robustopt.extension.settings import Settings
 
 
 class Adversary(Protocol):

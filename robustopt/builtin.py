@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import robustopt as ro
-from robustopt.hooks import hookimpl
+from robustopt.extension.hooks import hookimpl
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from robustopt.discovery import hint, registry
+from robustopt.extension.discovery import hint, registry
 
 
 class Command(click.Command):
@@ -43,6 +43,6 @@ def main() -> None:
 def _message(error: Exception) -> str:
     import pydantic
 
-    from robustopt.settings import explain
+    from robustopt.extension.settings import explain
 
     return explain(error) if isinstance(error, pydantic.ValidationError) else str(error)

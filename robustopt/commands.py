@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import robustopt as ro
-from robustopt.discovery import KINDS, registry
+from robustopt.extension.discovery import KINDS, registry
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
 
@@ -16,7 +16,7 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON for pro
 @_json
 def train(config: Path, as_json: bool) -> None:
     """Meta-train the methods of a YAML file and test them on paired episodes."""
-    from robustopt.distributed import launched
+    from robustopt._torch.distributed import launched
 
     with launched() as rank:
         report = ro.Config.load(config).run()

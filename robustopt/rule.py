@@ -7,9 +7,9 @@ from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
 from robustopt.attack import Site
+from robustopt.extension.settings import Settings
 from robustopt.learners.base import Learner
 from robustopt.objectives import Objective
-from robustopt.settings import Settings
 from robustopt.tasks import Inputs
 
 

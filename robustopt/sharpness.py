@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from robustopt.borrowing import RandomState, scratch_buffers
-from robustopt.descent import FIRST_ORDER_PASS
-from robustopt.distributed import average_gradients
+from robustopt._torch.borrowing import RandomState, scratch_buffers
+from robustopt._torch.distributed import average_gradients
+from robustopt.algorithms.descent import FIRST_ORDER_PASS
 
 T = TypeVar("T")
 

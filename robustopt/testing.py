@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustopt._torch.borrowing import seeded
 from robustopt.adapter import AdversarialAdapter
 from robustopt.adversaries import Adversary
-from robustopt.borrowing import seeded
+from robustopt.algorithms.maml import MAML
 from robustopt.experiments.parts import Backbone, Sampler, look_up
-from robustopt.maml import MAML
 from robustopt.tasks import Tasks
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from robustopt.discovery import Registry
+from robustopt.extension.discovery import Registry
 
 OFFER = "import robustopt\n@robustopt.hookimpl\ndef robustopt_{}(): return {{'{}': dict}}\n"
 

@@ -12,7 +12,7 @@ from torch import nn
 import robustopt as ro
 import zoo
 from reference import close, gradient, random_tasks
-from robustopt.chunking import chunks
+from robustopt.engine.chunking import chunks
 from robustopt.learners.chain import Chain
 from robustopt.learners.factored import worth_factoring
 

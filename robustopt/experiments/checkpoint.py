@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from robustopt.files import atomic_write
+from robustopt.experiments.files import atomic_write
 
 FORMAT = 1
 

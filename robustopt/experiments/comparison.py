@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from robustopt._torch.borrowing import seeded
+from robustopt._torch.devices import available
+from robustopt._torch.distributed import rank_and_size
 from robustopt.adapter import AdversarialAdapter
-from robustopt.borrowing import seeded
-from robustopt.devices import available
-from robustopt.distributed import rank_and_size
+from robustopt.algorithms.runs import Runs
 from robustopt.experiments.evaluation import headline, score
 from robustopt.experiments.measures import Measure, takes_indices
 from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up
 from robustopt.experiments.report import Report
 from robustopt.experiments.training import meta_train
-from robustopt.runs import Runs
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks
 

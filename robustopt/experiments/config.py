@@ -10,15 +10,15 @@ import pydantic
 import yaml
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
+from robustopt._torch.devices import available
 from robustopt.adapter import AdversarialAdapter
-from robustopt.devices import available
-from robustopt.discovery import hint, registry
 from robustopt.experiments.comparison import compare
 from robustopt.experiments.measures import Measure
 from robustopt.experiments.methods import Method
 from robustopt.experiments.report import Report
 from robustopt.experiments.training import Training
-from robustopt.settings import Settings, check_keys, explain
+from robustopt.extension.discovery import hint, registry
+from robustopt.extension.settings import Settings, check_keys, explain
 from robustopt.sharpness import SharpnessMetaOptimizer
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+from robustopt._torch.borrowing import seeded
 from robustopt.adapter import AdversarialAdapter
-from robustopt.borrowing import seeded
 from robustopt.experiments.measures import Measure, accuracy, query_loss
 from robustopt.experiments.report import Report
 from robustopt.tasks import Tasks

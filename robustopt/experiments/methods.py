@@ -5,7 +5,7 @@ from typing import Any
 
 from robustopt.experiments.measures import Measure
 from robustopt.experiments.training import Training
-from robustopt.settings import Settings
+from robustopt.extension.settings import Settings
 
 
 class Method(Settings):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from robustopt.experiments.files import atomic_write
 from robustopt.experiments.report import Report, interval
-from robustopt.files import atomic_write
 
 
 def plot(report: Report, path: Path | str) -> None:

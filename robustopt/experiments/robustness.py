@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from robustopt._torch.borrowing import scratch_buffers
 from robustopt.adapter import AdversarialAdapter
 from robustopt.adversaries import NormBall
-from robustopt.borrowing import scratch_buffers
 from robustopt.experiments.measures import Measure, accuracy, percent, query_loss
-from robustopt.settings import Settings
+from robustopt.extension.settings import Settings
 from robustopt.tasks import Tasks
 
 

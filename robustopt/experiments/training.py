@@ -12,12 +12,12 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tqdm import tqdm
 
+from robustopt._torch.distributed import rank_and_size
 from robustopt.adapter import AdversarialAdapter
-from robustopt.distributed import rank_and_size
+from robustopt.algorithms.runs import Runs
 from robustopt.experiments import checkpoint
-from robustopt.files import atomic_write
-from robustopt.runs import Runs
-from robustopt.settings import Settings
+from robustopt.experiments.files import atomic_write
+from robustopt.extension.settings import Settings
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks
 

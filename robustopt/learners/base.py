@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from robustopt.descent import Order, Rate, descend, release
+from robustopt.algorithms.descent import Order, Rate, descend, release
 from robustopt.objectives import Objective
 from robustopt.tasks import Inputs
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from robustopt.adversaries import Adversary
-from robustopt.descent import Descent
+from robustopt.algorithms.descent import Descent
 from robustopt.learners.chain import Chain, Linear
 from robustopt.learners.factored import worth_factoring
 from robustopt.tasks import Tasks

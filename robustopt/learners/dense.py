@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from robustopt.descent import Order
+from robustopt.algorithms.descent import Order
 from robustopt.learners.chain import Activation, Linear
 from robustopt.learners.stacked import StackedLearner
 from robustopt.objectives import BatchObjective, Objective

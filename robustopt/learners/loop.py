@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustopt.borrowing import scratch_buffers
-from robustopt.cloning import Slots, clone_module
-from robustopt.descent import Descent, Order, release
+from robustopt._torch.borrowing import scratch_buffers
+from robustopt._torch.cloning import Slots, clone_module
+from robustopt.algorithms.descent import Descent, Order, release
 from robustopt.learners.base import DescentLearner, Learner
 from robustopt.tasks import Inputs, call
 

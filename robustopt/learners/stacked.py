@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from robustopt.cloning import Slots, clone_module
-from robustopt.descent import Descent, Order, Rate
+from robustopt._torch.cloning import Slots, clone_module
+from robustopt.algorithms.descent import Descent, Order, Rate
 from robustopt.learners.base import DescentLearner
 from robustopt.learners.chain import Activation, Chain, Linear
 from robustopt.tasks import Inputs, call

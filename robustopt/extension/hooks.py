@@ -11,10 +11,7 @@ if TYPE_CHECKING:
     import click
     from torch import Tensor
 
-    from robustopt.adversaries import Adversary
-    from robustopt.descent import Descent
-    from robustopt.experiments.parts import Backbone, Sampler
-    from robustopt.learners.loop import Update
+    import robustopt as ro
 
 hookspec = pluggy.HookspecMarker("robustopt")
 hookimpl = pluggy.HookimplMarker("robustopt")
@@ -29,17 +26,17 @@ def robustopt_datasets() -> dict[str, Callable[..., Any]]:
 
 
 @hookspec
-def robustopt_backbones() -> dict[str, Callable[..., Backbone]]:
+def robustopt_backbones() -> dict[str, Callable[..., ro.Backbone]]:
     """Name factories of backbones."""
 
 
 @hookspec
-def robustopt_samplers() -> dict[str, Callable[..., Sampler]]:
+def robustopt_samplers() -> dict[str, Callable[..., ro.Sampler]]:
     """Name factories of task samplers."""
 
 
 @hookspec
-def robustopt_adversaries() -> dict[str, Callable[..., Adversary]]:
+def robustopt_adversaries() -> dict[str, Callable[..., ro.Adversary]]:
     """Name factories of adversaries."""
 
 
@@ -54,12 +51,12 @@ def robustopt_commands() -> dict[str, click.Command]:
 
 
 @hookspec(firstresult=True)
-def robustopt_descent(learner: Any) -> Callable[[], Descent] | None:
+def robustopt_descent(learner: Any) -> Callable[[], ro.Descent] | None:
     """Let the core batch a learner: return a function that describes its inner update."""
 
 
 @hookspec(firstresult=True)
-def robustopt_update(learner: Any) -> Update | None:
+def robustopt_update(learner: Any) -> Callable[[Any, Tensor, ro.Order], None] | None:
     """Return ``update(clone, loss, order)``, where ``clone.adapt(loss)`` is not enough."""
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from robustopt.descent import Order
-from robustopt.engine import AnyTasks, Engine, Job
+from robustopt.algorithms.descent import Order
+from robustopt.engine.run import AnyTasks, Engine, Job
 from robustopt.learners.choice import is_autocast
 from robustopt.tasks import Tasks
 

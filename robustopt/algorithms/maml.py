@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustopt.cloning import Slots, clone_module
-from robustopt.descent import Descent, Rate, descend
+from robustopt._torch.cloning import Slots, clone_module
+from robustopt.algorithms.descent import Descent, Rate, descend
 
 
 class MAML(nn.Module):

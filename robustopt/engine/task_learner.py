@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from robustopt.descent import Order
+from robustopt.algorithms.descent import Order
+from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
 from robustopt.objectives import Loss, Objective
 from robustopt.rule import Rule
 from robustopt.tasks import Inputs
-from robustopt.wrapped import Wrapped
 
 
 class TaskLearner:

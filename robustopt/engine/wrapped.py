@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustopt.cloning import rebind
-from robustopt.descent import FIRST_ORDER_PASS, Order
-from robustopt.discovery import registry
-from robustopt.kernels import twice_differentiable
+from robustopt._torch.cloning import rebind
+from robustopt._torch.kernels import twice_differentiable
+from robustopt.algorithms.descent import FIRST_ORDER_PASS, Order
+from robustopt.extension.discovery import registry
 from robustopt.learners.loop import DescentCopy, LoopLearner, OwnClone, Update, model_of
 from robustopt.tasks import Inputs, call
 

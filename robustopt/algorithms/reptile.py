@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustopt.cloning import Slots, clone_module
-from robustopt.descent import Descent
-from robustopt.maml import MAML
+from robustopt._torch.cloning import Slots, clone_module
+from robustopt.algorithms.descent import Descent
+from robustopt.algorithms.maml import MAML
 
 
 class Reptile(nn.Module):

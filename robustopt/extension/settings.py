@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic
 
-from robustopt.discovery import hint
+from robustopt.extension.discovery import hint
 
 
 class Settings(pydantic.BaseModel):

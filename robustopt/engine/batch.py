@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from robustopt.descent import Descent, Order
+from robustopt.algorithms.descent import Descent, Order
 from robustopt.learners.chain import Chain, Linear
 from robustopt.learners.choice import Kind, is_dense
 from robustopt.learners.dense import DenseLearner

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from robustopt.adversaries import Adversary
-from robustopt.batch import Batch
-from robustopt.chunking import chunks, default_budget, task_megabytes
-from robustopt.descent import Order
+from robustopt.algorithms.descent import Order
+from robustopt.engine.batch import Batch
+from robustopt.engine.chunking import chunks, default_budget, task_megabytes
+from robustopt.engine.task_learner import TaskLearner
+from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.choice import Kind, Path, choose, is_heavy, read_chain
 from robustopt.objectives import Loss, Objective, bind
 from robustopt.rule import Rule
-from robustopt.task_learner import TaskLearner
 from robustopt.tasks import Tasks
-from robustopt.wrapped import Wrapped
 
 AnyTasks = Tasks | Sequence[Sequence[Any]]
 """A batch, or a list of ``(support_x, support_y, query_x, query_y)`` of any shapes."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from robustopt.batch import Batch
-from robustopt.descent import Order
+from robustopt.algorithms.descent import Order
+from robustopt.engine.batch import Batch
 from robustopt.tasks import Tasks
 
 

@@ -4,14 +4,15 @@ import difflib
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
-from robustopt import builtin, hooks
+from robustopt.extension import hooks
 
 KINDS = ("datasets", "backbones", "samplers", "adversaries", "learners", "commands")
+_BUILTIN = EntryPoint("robustopt", "robustopt.builtin", "robustopt")
 
 
 class Registry(pluggy.PluginManager):
@@ -25,8 +26,7 @@ class Registry(pluggy.PluginManager):
         super().__init__("robustopt")
         self.failures: dict[str, str] = {}
         self.add_hookspecs(hooks)
-        self.register(builtin, "robustopt")
-        for entry in entry_points(group="robustopt"):
+        for entry in _BUILTIN, *entry_points(group="robustopt"):
             # Two distributions may give their entry points the same name.
             taken = self.has_plugin(entry.name)
             name = f"{entry.name} ({entry.value})" if taken else entry.name

@@ -1,0 +1,1 @@
+"""Workarounds for torch. No other folder uses one of its private names."""

@@ -1,0 +1,1 @@
+"""What plugins build on: hooks, their discovery and checked settings."""
