@@ -3,63 +3,29 @@
 import copy
 import sys
 import time
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import pairwise
+from dataclasses import replace
 
 import click
-import learn2learn as l2l
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import nn
+from learn2learn.vision.models import OmniglotCNN, OmniglotFC
 
 import robustopt as ro
-from peers import PEERS
-from robustopt_graph import SGC, Episodes, load_dataset
+from peers import PEERS, covers, learn2learn_maml
 from timing import peak_megabytes, race, table
+from works import (
+    Residual,
+    Transformer,
+    Work,
+    conv4,
+    meta_sgc,
+    minilm,
+    one_shot,
+    regression,
+    two_layers,
+)
 
-
-@dataclass
-class Work:
-    model: nn.Module
-    tasks: ro.Tasks
-    steps: int
-    lr: float
-    loss: object = F.cross_entropy
-    attacked: bool = False
-
-
-@cache
-def citeseer():
-    data = load_dataset("citeseer")
-    return data, SGC().prepare(data)
-
-
-def meta_sgc(count, attacked):
-    data, inputs = citeseer()
-    nodes = Episodes().source(data, range(6))(count, np.random.default_rng(0))
-    model = nn.Sequential(nn.Linear(3703, 16), nn.Linear(16, 2))
-    return Work(model, nodes.map_inputs(inputs.__getitem__), 10, 0.5, attacked=attacked)
-
-
-def regression(count, widths, support, query, steps):
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
-    x = [torch.randn(count, samples, widths[0]) for samples in (support, query)]
-    tasks = ro.Tasks(x[0], x[0].sin(), x[1], x[1].sin())
-    return Work(nn.Sequential(*layers[:-1]), tasks, steps, 0.01, F.mse_loss)
-
-
-def conv4(count):
-    def block(inputs):
-        norm = nn.BatchNorm2d(64, track_running_stats=False)
-        return nn.Conv2d(inputs, 64, 3, stride=2, padding=1), norm, nn.ReLU()
-
-    blocks = [layer for inputs in (1, 64, 64, 64) for layer in block(inputs)]
-    model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(256, 5))
-    x, y = torch.rand(2, count, 5, 1, 28, 28), torch.arange(5).repeat(count, 1)
-    return Work(model, ro.Tasks(x[0], y, x[1], y), 1, 0.1)
-
+L2_STEP = ro.NormBall(radius=0.1, steps=1, step_size=1.0)
+IMAGE = 1, 28, 28
 
 WORKS = {
     "Meta-SGC, 32 tasks": lambda: meta_sgc(32, False),
@@ -73,13 +39,40 @@ WORKS = {
     "Conv4, 1 task": lambda: conv4(1),
     "meta-tail2vec, 4 tasks": lambda: regression(4, (128, 1024, 128), 5, 1, 5),
     "Wide MLP, 8 tasks of 100 samples": lambda: regression(8, (64, 256, 256, 64), 100, 100, 3),
+    "Two layers as a class, 32 tasks": lambda: two_layers(sequential=False),
+    "Two layers as a Sequential, 32 tasks": lambda: two_layers(sequential=True),
+    "OmniglotFC, 32 tasks": lambda: one_shot(OmniglotFC(784, 5), IMAGE, 32, 5),
+    "Residual MLP, 16 tasks": lambda: one_shot(Residual(), (384,), 16, 3),
+    "Transformer, 4 tasks": lambda: one_shot(Transformer(), (10, 384), 4, 2),
+    "OmniglotCNN, 32 tasks": lambda: one_shot(OmniglotCNN(), IMAGE, 32, 1),
+    "OmniglotCNN head, 32 tasks": lambda: one_shot(OmniglotCNN(), IMAGE, 32, 5, head_only=True),
+    "MiniLM head, 8 tasks": lambda: minilm(8, 5, lora=False),
+    "MiniLM LoRA, 4 tasks": lambda: minilm(4, 2, lora=True),
 }
 
 
+def prepared(name, attacked, device) -> Work:
+    with ro.seeded(0):
+        work = WORKS[name]()
+    if attacked:
+        work = replace(work, adversary=L2_STEP, attacked=True, queries_attacked=True)
+    return replace(work, model=work.model.to(device), tasks=work.tasks.to(device))
+
+
 def wrapped(work, **options):
-    adversary = ro.Wasserstein() if work.attacked else None
-    maml = l2l.algorithms.MAML(work.model, work.lr)
-    return ro.AdversarialAdapter(maml, work.loss, steps=work.steps, adversary=adversary, **options)
+    if work.head_only:
+        maml = ro.MAML(work.model, work.lr, adapted=["classifier"])
+    else:
+        maml = learn2learn_maml(work)
+    return ro.AdversarialAdapter(
+        maml,
+        work.loss,
+        steps=work.steps,
+        adversary=work.adversary if work.attacked else None,
+        query_adversary=work.adversary if work.queries_attacked else None,
+        attack_layer=work.attack_layer if work.attacked else None,
+        **options,
+    )
 
 
 def batched(work):
@@ -101,7 +94,7 @@ def own_loop(work):
 
     def run():
         for x, y, query_x, query_y in idle.replay(tasks):
-            (work.loss(robust.clone().adapt_to(x, y)(query_x), query_y) / len(tasks)).backward()
+            (robust.clone().adapt_to(x, y).meta_loss(query_x, query_y) / len(tasks)).backward()
 
     return run
 
@@ -111,53 +104,64 @@ def disagreeing(work, contenders):
     floats = {
         k: v.double()
         for k, v in vars(work.tasks).items()
-        if v is not None and v.is_floating_point()
+        if torch.is_tensor(v) and v.is_floating_point()
     }
     found = {}
     for name, contender in contenders.items():
         exact = replace(
             work, model=copy.deepcopy(work.model).double(), tasks=replace(work.tasks, **floats)
         )
+        trained = [weight for weight in exact.model.parameters() if weight.requires_grad]
         contender(exact)()
-        found[name] = torch.cat([weight.grad.flatten() for weight in exact.model.parameters()])
+        found[name] = torch.cat([weight.grad.flatten() for weight in trained])
     exact = found["learn2learn"]
-    wrong = [name for name in found if (found[name] - exact).norm() > 1e-8 * exact.norm()]
+    wrong = [name for name in found if not (found[name] - exact).norm() <= 1e-8 * exact.norm()]
     if any(name not in PEERS for name in wrong):
         raise SystemExit(f"{wrong} disagree with learn2learn.")
     return wrong
 
 
-def row(name, contenders, seconds, memory):
-    with ro.seeded(0):
-        work = WORKS[name]()
-    wrong = disagreeing(work, contenders)
+def row(work, contenders, seconds, memory, device):
+    able = {key: make for key, make in contenders.items() if key not in PEERS or covers(key, work)}
+    wrong = disagreeing(work, able)
     runners = {
-        key: make(replace(work, model=copy.deepcopy(work.model)))
-        for key, make in contenders.items()
+        key: make(replace(work, model=copy.deepcopy(work.model))) for key, make in able.items()
     }
-    times = race(runners, seconds)
-    cells = [f"{1000 * t:.1f} ms ({times['learn2learn'] / t:.2f}x)" for t in times.values()]
-    if memory:
-        cells = [
-            f"{c}, {peak_megabytes(r):.0f} MB" for c, r in zip(cells, runners.values(), strict=True)
-        ]
-    cells = [c + ", other gradient" * (key in wrong) for c, key in zip(cells, times, strict=True)]
-    return [name, wrapped(work).explain(work.tasks).kind, *cells]
+    times = race(runners, seconds, device)
+
+    def cell(key):
+        parts = [f"{1000 * times[key]:.1f} ms ({times['learn2learn'] / times[key]:.2f}x)"]
+        if memory:
+            parts.append(f"{peak_megabytes(runners[key], device):.0f} MB")
+        if key in wrong:
+            parts.append("other gradient")
+        return ", ".join(parts)
+
+    cells = [cell(key) if key in able else "" for key in contenders]
+    return [wrapped(work).explain(work.tasks).kind, *cells]
 
 
 @click.command(help=__doc__)
 @click.option("--threads", default=1, show_default=True)
+@click.option("--device", default="cpu", show_default=True)
 @click.option("--seconds", default=5.0, show_default=True, help="Time spent on each row.")
 @click.option("--only", default="", help="Run the rows whose names contain this.")
-@click.option("--brief", is_flag=True, help="Compare with learn2learn alone, and skip memory.")
+@click.option("--attacked", is_flag=True, help="One ℓ2 step of 10% on support and queries.")
+@click.option("--brief", is_flag=True, help="Only learn2learn and the batched call; no memory.")
 @click.option("--compile", "compiling", is_flag=True, help="Add compile=True.")
-def main(threads, seconds, only, brief, compiling):
+def main(threads, device, seconds, only, attacked, brief, compiling):
     torch.set_num_threads(threads)
-    peers = {"learn2learn": PEERS["learn2learn"]} if brief else PEERS
-    contenders = {**peers, "robustopt, own loop": own_loop, "robustopt": batched}
-    contenders |= {"robustopt, compiled": compiled} if compiling else {}
-    rows = (row(name, contenders, seconds, not brief) for name in WORKS if only in name)
-    table([f"Work, {threads} thread(s)", "Learner", *contenders], rows)
+    others = {**PEERS, "robustopt, own loop": own_loop}
+    contenders = {"learn2learn": PEERS["learn2learn"]} if brief else others
+    contenders |= {"robustopt": batched} | ({"robustopt, compiled": compiled} if compiling else {})
+    # Under --attacked, a Wasserstein row would repeat the row above it.
+    names = [name for name in WORKS if only in name and not (attacked and "Wasserstein" in name)]
+    rows = (
+        [name, *row(prepared(name, attacked, device), contenders, seconds, not brief, device)]
+        for name in names
+    )
+    title = f"{'Attacked work' if attacked else 'Work'}, {device}, {threads} thread(s)"
+    table([title, "Learner", *contenders], rows)
 
 
 if __name__ == "__main__":

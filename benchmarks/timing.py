@@ -6,21 +6,30 @@ import time
 import torch
 
 
-def race(runners, seconds):
+def race(runners, seconds, device="cpu"):
     """Return each runner's median time. They take turns, so that drift hits all alike."""
     times = {name: [] for name in runners}
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or min(map(len, times.values())) < 3:
         for name, run in runners.items():
             turn_ends = time.perf_counter() + 0.05
             while (start := time.perf_counter()) < turn_ends:
                 run()
+                synchronize(device)
                 times[name].append(time.perf_counter() - start)
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def peak_megabytes(run):
+def peak_megabytes(run, device="cpu"):
     """Return the most memory that torch holds for one call, beyond what it held before."""
+    if torch.device(device).type != "cpu":
+        backend = torch.get_device_module(device)
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
+        run()
+        return (backend.max_memory_allocated(device) - before) / 1e6
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         run()
