@@ -121,7 +121,7 @@ def disagreeing(work, contenders):
     return wrong
 
 
-def row(work, contenders, seconds, memory, device):
+def row(work, contenders, seconds, device):
     able = {key: make for key, make in contenders.items() if key not in PEERS or covers(key, work)}
     wrong = disagreeing(work, able)
     runners = {
@@ -131,8 +131,7 @@ def row(work, contenders, seconds, memory, device):
 
     def cell(key):
         parts = [f"{1000 * times[key]:.1f} ms ({times['learn2learn'] / times[key]:.2f}x)"]
-        if memory:
-            parts.append(f"{peak_megabytes(runners[key], device):.0f} MB")
+        parts.append(f"{peak_megabytes(runners[key], device):.0f} MB")
         if key in wrong:
             parts.append("other gradient")
         return ", ".join(parts)
@@ -147,7 +146,7 @@ def row(work, contenders, seconds, memory, device):
 @click.option("--seconds", default=5.0, show_default=True, help="Time spent on each row.")
 @click.option("--only", default="", help="Run the rows whose names contain this.")
 @click.option("--attacked", is_flag=True, help="One ℓ2 step of 10% on support and queries.")
-@click.option("--brief", is_flag=True, help="Only learn2learn and the batched call; no memory.")
+@click.option("--brief", is_flag=True, help="Only learn2learn and the batched call.")
 @click.option("--compile", "compiling", is_flag=True, help="Add compile=True.")
 def main(threads, device, seconds, only, attacked, brief, compiling):
     torch.set_num_threads(threads)
@@ -157,7 +156,7 @@ def main(threads, device, seconds, only, attacked, brief, compiling):
     # Under --attacked, a Wasserstein row would repeat the row above it.
     names = [name for name in WORKS if only in name and not (attacked and "Wasserstein" in name)]
     rows = (
-        [name, *row(prepared(name, attacked, device), contenders, seconds, not brief, device)]
+        [name, *row(prepared(name, attacked, device), contenders, seconds, device)]
         for name in names
     )
     title = f"{'Attacked work' if attacked else 'Work'}, {device}, {threads} thread(s)"

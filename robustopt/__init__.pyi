@@ -12,6 +12,7 @@ from .algorithms.reptile import Reptile as Reptile
 from .algorithms.reptile import reptile_objective as reptile_objective
 from .algorithms.runs import Runs as Runs
 from .cli import Command as Command
+from .engine.plan import Path as Path
 from .engine.task_learner import TaskLearner as TaskLearner
 from .experiments.comparison import compare as compare
 from .experiments.config import Config as Config
@@ -40,7 +41,6 @@ from .extension.discovery import hint as hint
 from .extension.discovery import registry as registry
 from .extension.hooks import hookimpl as hookimpl
 from .extension.settings import Settings as Settings
-from .learners.choice import Path as Path
 from .sharpness import SharpnessMetaOptimizer as SharpnessMetaOptimizer
 from .tasks import Task as Task
 from .tasks import Tasks as Tasks

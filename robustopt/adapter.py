@@ -1,28 +1,26 @@
 """Adversarial, Wasserstein-robust adaptation around any meta-learner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import pydantic
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_leaves
 
+from robustopt._torch.trees import tensors
 from robustopt.adversaries import Adversary, Wasserstein
 from robustopt.algorithms.descent import Order
 from robustopt.algorithms.runs import Runs
-from robustopt.attack import Site
 from robustopt.engine.compiling import Compiled
 from robustopt.engine.divergence import diagnose
-from robustopt.engine.run import AnyTasks, Engine, Job
+from robustopt.engine.plan import Job, Kind, Path, Plan
+from robustopt.engine.run import Engine
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order
 from robustopt.extension.settings import Settings
-from robustopt.learners.choice import Kind, Path
 from robustopt.objectives import Loss
-from robustopt.rule import Rule
-from robustopt.tasks import Tasks
+from robustopt.rule import Rule, Site
+from robustopt.tasks import AnyTasks, Tasks
 
 _WASSERSTEIN = Wasserstein()
 
@@ -47,7 +45,7 @@ class AdversarialAdapter:
         attack_layer: Attack the output of this layer instead, such as a token embedding.
         path: Force a learner. By default a batch takes the fastest exact one; see `explain`.
         memory: Megabytes, roughly, that a batch may take at once; a larger one runs in chunks.
-            By default 64 on a CPU, where that is fastest, and 4,000 on other devices.
+            By default a CPU takes the chunks that are fastest, and other devices 4,000.
         compile: Compile `backward` for each new shape of batch. That takes about a minute and
             a C++ compiler, and pays in long runs of small models.
     """
@@ -86,8 +84,10 @@ class AdversarialAdapter:
         runs = [Wrapped(run) for run in (learner if isinstance(learner, Runs) else [learner])]
         self.learner = learner
         self.loss = loss
-        self._engine = Engine(runs, loss, rule, **dict(_Execution(path=path, memory=memory)))
-        self._compiled = Compiled(self._engine, learner) if compile else None
+        self._engine = Engine(
+            runs, loss, rule, **dict(_Execution(path=path, memory=memory)), compile=compile
+        )
+        self._compiled = Compiled(self._engine) if compile else None
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Return the wrapped learner's parameters."""
@@ -112,17 +112,17 @@ class AdversarialAdapter:
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
-        share = weight * len(self._engine.runs) / max(len(tasks), 1)
-        results = self._engine.results(tasks, Job(current_order()))
+        share, job = weight * len(self._engine.runs) / max(len(tasks), 1), Job(current_order())
+        plans = self._engine.plans(tasks, job)
+        results: Iterable[Tensor] = (r for plan in plans for r in self._engine.results(plan, job))
         if self._compiled is not None:
-            results = iter([self._compiled(tasks, current_order())])
-        elif _needs_gradients(tasks):
-            # The tasks may share the graph behind their inputs, which one backward pass frees.
-            results = iter([torch.stack(list(results)).sum()])
+            results = [self._compiled(plan, job) for plan in plans]
+        if _shares_a_graph(tasks):
+            results = [torch.stack(list(results)).sum()]
         losses = []
         for loss in results:
             losses.append(self._checked(loss.detach(), tasks))
-            (loss * share).backward()
+            (loss * share).backward(retain_graph=_has_computed_rates(plans))
         return sum(losses[1:], losses[0]) / len(tasks)
 
     def meta_loss(self, tasks: AnyTasks, *, loss: Loss | None = None) -> Tensor:
@@ -134,7 +134,9 @@ class AdversarialAdapter:
         """
         order = current_order()
         with inner_gradients():
-            losses = list(self._engine.results(_usable(tasks), Job(order, loss=loss)))
+            job = Job(order, loss=loss)
+            plans = self._engine.plans(_usable(tasks), job)
+            losses = [result for plan in plans for result in self._engine.results(plan, job)]
         mean = torch.stack(losses).sum() / len(tasks)
         return self._checked(mean.detach() if order is Order.NONE else mean, tasks)
 
@@ -152,21 +154,17 @@ class AdversarialAdapter:
         """
         job = Job(Order.NONE, True, attack, attack_loss)
         with inner_gradients():
-            groups = list(self._engine.results(_usable(tasks), job))
-        if isinstance(tasks, Tasks):
-            outputs = torch.cat(groups)
-        else:
-            outputs = pad_sequence([group[0] for group in groups], batch_first=True)
-        return self._checked(outputs, tasks)
+            return self._checked(self._engine.outputs(_usable(tasks), job), tasks)
 
     def explain(self, tasks: AnyTasks) -> Path:
-        """Return the learner that `backward` takes for these tasks, and the reason."""
-        with torch.random.fork_rng(), torch.no_grad():
-            self.meta_loss(tasks)
-        return self._engine.plan(tasks, Job(Order.SECOND))[0]
+        """Return the learner that `backward` takes for most of these tasks, and the reason."""
+        self._engine.planner.verdicts.clear()
+        with inner_gradients():
+            plans = self._engine.plans(_usable(tasks), Job(Order.SECOND))
+        return max(plans, key=lambda plan: len(plan.tasks)).path
 
-    def _checked(self, result: Tensor, tasks: AnyTasks) -> Tensor:
-        if result.is_cpu and not result.isfinite().all():
+    def _checked(self, result: Any, tasks: AnyTasks) -> Any:
+        if any(tensor.is_cpu and not tensor.isfinite().all() for tensor in tensors(result)):
             modules = [run.module for run in self._engine.runs if run.module is not None]
             raise diagnose(tasks, (weight for m in modules for weight in m.parameters()))
         return result
@@ -177,9 +175,15 @@ class _Execution(Settings):
     memory: pydantic.PositiveFloat | None
 
 
-def _needs_gradients(tasks: AnyTasks) -> bool:
-    inputs = (tasks.support_x, tasks.query_x) if isinstance(tasks, Tasks) else tasks
-    return any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(inputs))
+def _shares_a_graph(tasks: AnyTasks) -> bool:
+    """Tell whether the chunks have a graph in common, which one backward pass would free."""
+    given = tensors(*vars(tasks).values()) if isinstance(tasks, Tasks) else tensors(tasks)
+    return any(tensor.requires_grad for tensor in given)
+
+
+def _has_computed_rates(plans: list[Plan]) -> bool:
+    rates = (rate for plan in plans for run in plan.runs for rate in run.rates.values())
+    return any(isinstance(rate, Tensor) and not rate.is_leaf for rate in rates)
 
 
 def _usable(tasks: AnyTasks) -> AnyTasks:

@@ -1,7 +1,7 @@
 """Adversaries: rules that shift samples so as to raise their loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar, Protocol
 
 import torch
@@ -115,6 +115,21 @@ class NormBall(Settings):
         low, high = self.bounds
         # A feature that already lies outside the bounds may stay where it is.
         return shift.clamp((low - x).clamp(max=0), (high - x).clamp(min=0))
+
+
+def uphill(slopes: Sequence[Tensor], task_axes: int = 0) -> list[Tensor]:
+    """Return ``g / |g|``, the way to the worst weights nearby (Eq. 2), for each task.
+
+    The length is that of all the slopes together. A zero or overflowed gradient has no direction.
+    """
+    wide = torch.promote_types(slopes[0].dtype, torch.float32)
+    flat = [slope.reshape(*slope.shape[:task_axes], -1) for slope in slopes]
+    lengths = [vector_norm(s, dim=-1, dtype=torch.promote_types(s.dtype, wide)) for s in flat]
+    length = vector_norm(torch.stack([n.to(flat[0].device) for n in lengths], -1), 2, -1, True)
+    return [
+        (each / length.to(each.device)).nan_to_num(0, 0, 0).to(each.dtype).view_as(slope)
+        for each, slope in zip(flat, slopes, strict=True)
+    ]
 
 
 def _length(x: Tensor, norm: float = 2) -> Tensor:

@@ -1,16 +1,112 @@
 """The robust adaptation rule of Eq. 6, written once for every learner."""
 
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from robustopt.attack import Site
+from robustopt.adversaries import Adversary, uphill
+from robustopt.algorithms.descent import Order
 from robustopt.extension.settings import Settings
-from robustopt.learners.base import Learner
 from robustopt.objectives import Objective
 from robustopt.tasks import Inputs
+
+Change = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an adversary acts.
+
+    Attributes:
+        input: The position or key of the attacked input, where there are several.
+        layer: The name of a layer whose output is attacked instead.
+    """
+
+    input: int | str | None = None
+    layer: str | None = None
+
+    def read(self, x: Inputs) -> Tensor:
+        """Return the attacked input."""
+        if self.input is None and not isinstance(x, Tensor):
+            raise TypeError(
+                f"The model takes a {type(x).__name__} of inputs. Say which one to attack, with "
+                "attack_input=<position or key>."
+            )
+        value = x if isinstance(x, Tensor) else x[self.input]
+        if not value.is_floating_point():
+            raise TypeError(
+                f"Inputs of type {value.dtype} have no gradient. Attack their embedding instead, "
+                "with attack_layer=<name of the layer>."
+            )
+        return value
+
+    def write(self, x: Inputs, value: Tensor) -> Inputs:
+        """Return the inputs with the attacked one replaced."""
+        if isinstance(x, Tensor):
+            return value
+        changed: Any = list(x) if isinstance(x, tuple) else copy.copy(x)
+        changed[self.input] = value
+        return tuple(changed) if isinstance(x, tuple) else changed
+
+
+class Learner(ABC):
+    """A model that is adapting to one task, or to a batch of them.
+
+    Attributes:
+        task_axes: 1 where weights and inputs start with an axis of tasks, otherwise 0.
+        order: How much of the adaptation the meta-gradient sees.
+        weights: The adapted weights, phi.
+        prior: The weights before adaptation, theta.
+    """
+
+    task_axes: int
+    order: Order
+    weights: list[Tensor]
+    prior: list[Tensor]
+
+    @abstractmethod
+    def __call__(self, x: Inputs) -> Any:
+        """Run the model with the current weights."""
+
+    @abstractmethod
+    def adapt(self, loss: Tensor) -> None:
+        """Take one step down a loss that is summed over the tasks."""
+
+    @abstractmethod
+    def at_site(self, x: Inputs) -> Tensor:
+        """Return what an adversary may move: an input, or the output of a layer."""
+
+    @abstractmethod
+    def altered(self, x: Inputs, change: Change) -> Inputs:
+        """Return inputs on which the model runs with a change at that site."""
+
+    @abstractmethod
+    def site_gradient(self, x: Inputs, value: Tensor, objective: Objective) -> Tensor:
+        """Return the gradient of each sample's own loss, with this value at the site."""
+
+    @abstractmethod
+    def scratch_buffers(self) -> AbstractContextManager[None]:
+        """Keep the passes inside the block out of the model's buffers."""
+
+    def start(self, x: Inputs, y: Tensor) -> None:  # noqa: B027
+        """Set the weights that begin at a function of the support set, if there are any."""
+
+    def fit(self, x: Inputs, objective: Objective, weight: float) -> None:
+        """Take one step down ``weight * objective(self(x))``."""
+        loss = objective(self(x))
+        self.adapt(loss if weight == 1 else weight * loss)
+
+    def ends(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the weights before and after, for a meta-objective such as Reptile's."""
+        return self.prior, self.weights
 
 
 class Rule(Settings):
@@ -39,22 +135,18 @@ class Rule(Settings):
         for _ in range(self.steps):
             self._update(learner, x, objective, 1.0, self.prior_weight)
             if self.adversary is not None:
-                with (
-                    learner.scratch_buffers(),
-                    self.site.attacked(self.adversary, learner, x, objective) as attacked,
-                ):
-                    self._update(learner, attacked, objective, self.adversarial_weight, 0.0)
+                with learner.scratch_buffers():
+                    shifted = attacked(self.adversary, learner, x, objective)
+                    self._update(learner, shifted, objective, self.adversarial_weight, 0.0)
 
     def query_loss(self, learner: Learner, x: Inputs, objective: Objective) -> Tensor:
         """Return the outer loss: that of the queries, mixed with that of attacked queries."""
         loss = objective(learner(x))
         if self.query_adversary is None:
             return loss
-        with (
-            learner.scratch_buffers(),
-            self.site.attacked(self.query_adversary, learner, x, objective) as attacked,
-        ):
-            return torch.lerp(loss, objective(learner(attacked)), self.query_weight)
+        with learner.scratch_buffers():
+            shifted = attacked(self.query_adversary, learner, x, objective)
+            return torch.lerp(loss, objective(learner(shifted)), self.query_weight)
 
     def _update(
         self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float
@@ -75,17 +167,30 @@ class Rule(Settings):
         self, learner: Learner, x: Inputs, objective: Objective, loss: Tensor
     ) -> Tensor:
         """Return the loss at ``phi + radius * g / |g|``, the lower level of Sharp-MAML."""
-        weights, tasks = learner.weights, slice(learner.task_axes)
-        slopes = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
-        flat = [slope.reshape(*slope.shape[tasks], -1) for slope in slopes]
-        length = torch.cat(flat, dim=-1).norm(dim=-1, keepdim=True)
-        length = length.clamp_min(torch.finfo(length.dtype).tiny)
-        learner.weights = [
-            weight + self.inner_radius * (slope / length).view_as(weight)
-            for weight, slope in zip(weights, flat, strict=True)
-        ]
+        weights = learner.weights
+        slopes = torch.autograd.grad(
+            loss, weights, retain_graph=True, allow_unused=True, materialize_grads=True
+        )
+        pairs = zip(weights, uphill(slopes, learner.task_axes), strict=True)
+        learner.weights = [weight.add(way, alpha=self.inner_radius) for weight, way in pairs]
         try:
             with learner.scratch_buffers():
                 return objective(learner(x))
         finally:
             learner.weights = weights
+
+
+def attacked(adversary: Adversary, learner: Learner, x: Inputs, objective: Objective) -> Inputs:
+    """Return the inputs of the attacked pass. The shift is a constant to the meta-gradient."""
+    clean = learner.at_site(x).detach()
+
+    def gradient(flat: Tensor) -> Tensor:
+        return learner.site_gradient(x, flat.reshape_as(clean), objective).reshape_as(flat)
+
+    with torch.no_grad():
+        if clean.ndim == learner.task_axes + 2:
+            shift = adversary(partial(learner.site_gradient, x, objective=objective), clean)
+        else:
+            flat = clean.reshape(*clean.shape[: learner.task_axes + 1], -1)
+            shift = adversary(gradient, flat).reshape_as(clean)
+    return learner.altered(x, lambda value: value + shift)

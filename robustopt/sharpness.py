@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from robustopt._torch.borrowing import RandomState, scratch_buffers
+from robustopt._torch.borrowing import RandomState, scratch_buffers, setting
 from robustopt._torch.distributed import average_gradients
+from robustopt.adversaries import uphill
 from robustopt.algorithms.descent import FIRST_ORDER_PASS
 
 T = TypeVar("T")
@@ -158,7 +159,7 @@ class SharpnessMetaOptimizer(Optimizer):
             return
         seen: list[tuple[T, RandomState]] = []
         with self._own_gradients():
-            with _first_order(self.direction == "first-order"):
+            with setting(FIRST_ORDER_PASS, self.direction == "first-order"):
                 for task in tasks:
                     seen.append((task, RandomState()))
                     yield task
@@ -169,7 +170,7 @@ class SharpnessMetaOptimizer(Optimizer):
                     yield task
             self._reduce()
             slopes = [weight.grad for weight in self._weights() if weight.grad is not None]
-            self._overflowed |= bool(slopes) and not _length(slopes).isfinite()
+            self._overflowed |= not all(slope.to_dense().isfinite().all() for slope in slopes)
 
     @contextmanager
     def _own_gradients(self) -> Iterator[None]:
@@ -211,10 +212,8 @@ class SharpnessMetaOptimizer(Optimizer):
             if weight.grad is not None
         ]
         slopes = [size * weight.grad.to_dense() for weight, size, _ in moved]
-        length = _length(slopes) if slopes else 0
-        for (weight, size, radius), slope in zip(moved, slopes, strict=True):
-            # A zero or overflowed gradient has no direction, and shifts nothing.
-            weight.add_(size * (slope / length).nan_to_num(0, 0, 0), alpha=radius)
+        for (weight, size, radius), way in zip(moved, slopes and uphill(slopes), strict=True):
+            weight.add_(size * way, alpha=radius)
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.param_groups for weight in group["params"]]
@@ -241,22 +240,3 @@ class SharpnessMetaOptimizer(Optimizer):
             return False
         passes.close()
         return True
-
-
-@contextmanager
-def _first_order(wanted: bool) -> Iterator[None]:
-    before = FIRST_ORDER_PASS.get()
-    FIRST_ORDER_PASS.set(wanted)
-    try:
-        yield
-    finally:
-        FIRST_ORDER_PASS.set(before)
-
-
-def _length(slopes: list[Tensor]) -> Tensor:
-    lengths = [torch.linalg.vector_norm(s.to_dense(), dtype=_wide(s)) for s in slopes]
-    return torch.stack([length.to(lengths[0].device) for length in lengths]).norm()
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

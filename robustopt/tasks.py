@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from robustopt._torch.trees import tensors, tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 Inputs = Any
 """What a model takes: one object, a tuple of positional arguments or a dict of keywords."""
@@ -53,8 +54,8 @@ class Tasks:
             if mask is not None and (mask.dtype != torch.bool or mask.shape != y.shape[:2]):
                 raise ValueError(f"{name}_mask must be boolean, of shape {list(y.shape[:2])}.")
         for name, value in vars(self).items():
-            for leaf in (value,) if isinstance(value, Tensor) else tree_leaves(value):
-                if isinstance(leaf, Tensor) and leaf.shape[:1] != (len(self),):
+            for leaf in tensors(value):
+                if leaf.shape[:1] != (len(self),):
                     raise ValueError(
                         f"{name} has shape {list(leaf.shape)}, but support_y holds {len(self)} "
                         "tasks. The first axis of every tensor counts the tasks."
@@ -69,9 +70,7 @@ class Tasks:
     @classmethod
     def cat(cls, batches: Sequence["Tasks"]) -> "Tasks":
         """Join batches of the same shape."""
-        if len(batches) == 1:
-            return batches[0]
-        return cls(**tree_map(_cat, *map(vars, batches)))
+        return batches[0] if len(batches) == 1 else cls(**joined([vars(b) for b in batches]))
 
     def __len__(self) -> int:
         return len(self.support_y)
@@ -80,11 +79,24 @@ class Tasks:
         return self._map(lambda tensor: tensor[index])
 
     def __iter__(self) -> Iterator[Task]:
-        for index in range(len(self)):
-            yield Task(
-                *_unpad((self.support_x, self.support_y), self.support_mask, index),
-                *_unpad((self.query_x, self.query_y), self.query_mask, index),
-            )
+        supports = unbound((self.support_x, self.support_y), self.support_mask)
+        queries = unbound((self.query_x, self.query_y), self.query_mask)
+        return (Task(*support, *query) for support, query in zip(supports, queries, strict=True))
+
+    @property
+    def device(self) -> torch.device:
+        return self.support_y.device
+
+    @property
+    def is_padded(self) -> bool:
+        return self.support_mask is not None or self.query_mask is not None
+
+    def trimmed(self) -> "Tasks":
+        """Drop the padding, if all tasks have equally many real samples."""
+        masks = tensors(self.support_mask, self.query_mask)
+        if not masks or any(len(mask.sum(1).unique()) > 1 for mask in masks):
+            return self
+        return Tasks(*tree_map(_stack, *map(tuple, self)))
 
     def to(self, device: torch.device | str) -> "Tasks":
         """Move every tensor to a device."""
@@ -98,6 +110,10 @@ class Tasks:
         return Tasks(**tree_map_only(Tensor, function, vars(self)))
 
 
+AnyTasks = Tasks | Sequence[Sequence[Any]]
+"""A batch, or a list of ``(support_x, support_y, query_x, query_y)`` of any shapes."""
+
+
 def call(model: Callable[..., Any], x: Inputs) -> Any:
     """Run a model on its inputs."""
     if isinstance(x, tuple):
@@ -105,12 +121,22 @@ def call(model: Callable[..., Any], x: Inputs) -> Any:
     return model(**x) if isinstance(x, dict) else model(x)
 
 
+def joined(batches: Sequence[Any]) -> Any:
+    """Concatenate nested tensors along their axis of tasks."""
+    return batches[0] if len(batches) == 1 else tree_map(_cat, *batches)
+
+
+def _stack(*leaves: Any) -> Any:
+    return torch.stack(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
+
+
 def _cat(*leaves: Any) -> Any:
     return torch.cat(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
 
 
-def _unpad(samples: tuple[Inputs, Tensor], mask: Tensor | None, task: int) -> tuple[Inputs, Tensor]:
-    index = task if mask is None else (task, mask[task])
-    if isinstance(samples[0], Tensor):
-        return samples[0][index], samples[1][index]
-    return tree_map_only(Tensor, lambda tensor: tensor[index], samples)
+def unbound(batch: Any, mask: Tensor | None) -> Iterator[Any]:
+    """Yield each task's part of nested tensors, without its padding."""
+    leaves, structure = tree_flatten(batch)
+    for task in range(len(tensors(*leaves)[0])):
+        index = task if mask is None else (task, mask[task])
+        yield tree_unflatten([x[index] if isinstance(x, Tensor) else x for x in leaves], structure)

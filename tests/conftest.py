@@ -40,6 +40,14 @@ def l2l():
 
 
 @pytest.fixture(scope="session")
+def transformers():
+    try:
+        return importlib.import_module("transformers")
+    except ImportError:
+        _missing("transformers is not installed; see docs/install.md")
+
+
+@pytest.fixture(scope="session")
 def data_folder():
     if not os.environ.get("ROBUSTOPT_DATA"):
         _missing("ROBUSTOPT_DATA names no folder of real data")

@@ -140,7 +140,7 @@ def test_runs_in_one_batch_are_independent(path):
         (perceptron, ro.NormBall(), "span", "wide inputs"),
         (perceptron, ro.NormBall(norm=torch.inf), "stacked", "leaves the span"),
         (lambda: nn.Sequential(nn.Dropout(), nn.Linear(30, 2)), None, "stacked", "does not start"),
-        (lambda: nn.Sequential(nn.Linear(30, 2), nn.BatchNorm1d(2)), None, "loop", "BatchNorm1d"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(30, 2)), None, "loop", "has a hook"),
     ],
 )
 def test_the_learner_is_chosen_and_explained(model, adversary, kind, reason):

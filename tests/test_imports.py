@@ -1,14 +1,28 @@
-"""The core knows no plugin, and plugins use only public names."""
+"""The core stands in floors and knows no plugin, and plugins use only public names."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 
 import robustopt as ro
 
+FLOORS = [
+    {"_torch"},
+    {"extension"},
+    {"tasks", "objectives"},
+    {"algorithms"},
+    {"rule", "adversaries"},
+    {"learners"},
+    {"engine"},
+    {"adapter", "sharpness"},
+    {"experiments", "cli", "commands", "builtin", "testing", "__init__", "__main__"},
+]
+
 
 def nodes(folder):
-    files = list(folder.rglob("*.py"))
+    files = [folder] if folder.is_file() else list(folder.rglob("*.py"))
     assert files
     return [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
 
@@ -27,6 +41,30 @@ def test_the_core_imports_no_plugin_and_none_of_their_libraries(root):
     packages = {name.split(".")[0] for name in imported(root / "robustopt")}
     assert not packages & {"torch_geometric", "learn2learn", "gensim", "networkx"}
     assert not [name for name in packages if name.startswith("robustopt_")]
+
+
+def test_each_floor_of_the_core_uses_only_those_below_and_no_import_is_circular(root):
+    floor = {name: height for height, names in enumerate(FLOORS) for name in names}
+    uses = {
+        ".".join(file.relative_to(root).with_suffix("").parts): {
+            name for name in imported(file) if name.startswith("robustopt.")
+        }
+        for file in root.glob("robustopt/**/*.py")
+    }
+    for module, others in uses.items():
+        upwards = [o for o in others if floor[o.split(".")[1]] > floor[module.split(".")[1]]]
+        assert not upwards, module
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) >= len(uses)
+
+
+def test_private_names_of_torch_stand_in_one_folder(root):
+    private = re.compile(
+        r"torch[\w.]*\._[A-Za-z]|\._(parameters|buffers|modules|schema|\w+_hooks)\b"
+    )
+    files = [*root.glob("robustopt/**/*.py"), *root.glob("plugins/**/*.py")]
+    assert {file.parent.name for file in files if private.search(file.read_text("utf-8"))} == {
+        "_torch"
+    }
 
 
 def test_plugins_use_only_public_names(root):

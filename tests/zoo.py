@@ -130,14 +130,16 @@ KINDS = {
         "stacked",
         shaped(1, 5, 5),
     ),
-    "BatchNorm, tracked": Kind(lambda: convolutional(nn.BatchNorm2d(2)), "loop", shaped(1, 5, 5)),
-    "LSTM": Kind(lambda: Recurrent(nn.LSTM), "loop", shaped(4, 3)),
-    "GRU": Kind(lambda: Recurrent(nn.GRU), "loop", shaped(4, 3)),
+    "BatchNorm, tracked": Kind(
+        lambda: convolutional(nn.BatchNorm2d(2)), "stacked", shaped(1, 5, 5)
+    ),
+    "LSTM": Kind(lambda: Recurrent(nn.LSTM), "stacked", shaped(4, 3)),
+    "GRU": Kind(lambda: Recurrent(nn.GRU), "stacked", shaped(4, 3)),
     "attention": Kind(attention, "stacked", shaped(3, 4), l2l=False),
-    "tied weights": Kind(tied, "stacked", l2l=False),
-    "a layer used twice": Kind(reused, "stacked", l2l=False),
+    "tied weights": Kind(tied, "span", l2l=False),
+    "a layer used twice": Kind(reused, "span", l2l=False),
     "frozen weights": Kind(frozen, "stacked", l2l=False),
-    "unused weights": Kind(Unused, "stacked", l2l=False),
+    "unused weights": Kind(Unused, "span", l2l=False),
     "weight norm": Kind(
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(30, 2)), "stacked", l2l=False
     ),
@@ -148,9 +150,9 @@ KINDS = {
         token_tasks,
         site={"attack_layer": "0"},
     ),
-    "GCN, one shared graph": Kind(lambda: SharedGraph(gnn.GCNConv(30, 2)), "stacked", four_nodes),
+    "GCN, one shared graph": Kind(lambda: SharedGraph(gnn.GCNConv(30, 2)), "span", four_nodes),
     "GCN, a graph per task": Kind(
         lambda: gnn.GCNConv(30, 2), "loop", own_graph_tasks, site={"attack_input": 0}
     ),
-    "PyG Sequential": Kind(graph_sequential, "stacked", four_nodes, l2l=False),
+    "PyG Sequential": Kind(graph_sequential, "span", four_nodes, l2l=False),
 }

@@ -1,16 +1,38 @@
 """Extra passes over a model that leave no trace in its buffers or in the random state."""
 
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+T = TypeVar("T")
+
+
+class Lender:
+    """Gives modules in training mode copies of their buffers, and remembers the originals."""
+
+    def __init__(self) -> None:
+        self.originals: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+
+    def __call__(self, module: nn.Module, _: Any = None) -> None:
+        if module in self.originals or LENDER.get() is not self:
+            return
+        for layer in module.modules():
+            if layer not in self.originals:
+                self.originals[layer] = dict(layer._buffers) if layer.training else {}
+                for name, buffer in self.originals[layer].items():
+                    layer._buffers[name] = None if buffer is None else buffer.clone()
+
+
+LENDER: ContextVar[Lender | None] = ContextVar("lender", default=None)
+"""Set while this thread's writes to buffers are to be thrown away."""
 
 
 @contextmanager
@@ -19,51 +41,63 @@ def scratch_buffers() -> Iterator[None]:
 
     A global hook finds the modules, because an optimizer knows only their parameters.
     """
-    originals: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
-    thread = threading.get_ident()
-
-    def lend_copies(module: nn.Module, _: Any) -> None:
-        if module in originals or threading.get_ident() != thread:
-            return
-        for layer in module.modules():
-            if layer not in originals:
-                originals[layer] = dict(layer._buffers) if layer.training else {}
-                for name, buffer in originals[layer].items():
-                    layer._buffers[name] = None if buffer is None else buffer.clone()
-
+    lender = Lender()
     try:
-        with register_module_forward_pre_hook(lend_copies):
+        with setting(LENDER, lender), register_module_forward_pre_hook(lender):
             yield
     finally:
-        for layer, buffers in originals.items():
+        for layer, buffers in lender.originals.items():
             layer._buffers.update(buffers)
 
 
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a variable inside the block. Unlike a token, this may end in another context."""
+    before = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(before)
+
+
 class RandomState:
-    """A snapshot of the global generators of torch, NumPy and Python."""
+    """A snapshot of the global generators. As a context, it restores them at the end."""
 
     def __init__(self) -> None:
         self._python = random.getstate()
-        self._numpy = np.random.get_state()
+        self._numpy: Any = np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        # Asking an idle GPU for its state would start it, so only the one in use is asked.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._cuda = None if self._gpu is None else torch.cuda.get_rng_state(self._gpu)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        self.restore()
+
+    def has_moved(self) -> bool:
+        """Tell whether anything has drawn from, or seeded, a generator of the host."""
+        now: Any = np.random.get_state()
+        same = now[2:] == self._numpy[2:] and now[1].tobytes() == self._numpy[1].tobytes()
+        same = same and self._python == random.getstate()
+        return not (same and torch.equal(self._cpu, torch.get_rng_state()))
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
-        if self._cuda:
-            torch.cuda.set_rng_state_all(self._cuda)
+        if self._gpu is not None and self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._gpu)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators inside the block, and give the caller's state back after it."""
-    before = RandomState()
-    try:
+    with RandomState():
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
         yield
-    finally:
-        before.restore()

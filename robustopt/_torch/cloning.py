@@ -1,10 +1,13 @@
 """Cheap copies of a module whose weights can be replaced by any tensors."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+from robustopt._torch.borrowing import LENDER
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,6 +40,39 @@ def rebind(twin: nn.Module, original: nn.Module) -> None:
     for name, value in vars(twin).items():
         if type(value) is MethodType and value.__self__ is original:
             vars(twin)[name] = MethodType(value.__func__, twin)
+
+
+@contextmanager
+def snapshot(module: M) -> Iterator[M]:
+    """Yield a copy for one pass, and then hand the module whatever that pass stored.
+
+    Activation checkpointing runs layers again during the backward pass, by which time the module
+    has other weights. The copy keeps those of its own pass, and its hooks.
+    """
+    if (lender := LENDER.get()) is not None:
+        lender(module)
+    twins: dict[int, Any] = {}
+    twin = clone_module(module, twins)
+    pairs = [(layer, twins[id(layer)]) for layer in module.modules()]
+    for layer, copy in pairs:
+        if lender is not None:
+            lender.originals[copy] = {}
+        if layer._forward_hooks:
+            copy._forward_hooks = layer._forward_hooks.copy()
+    before = [dict(vars(copy)) for _, copy in pairs]
+    yield twin
+    for (layer, copy), old in zip(pairs, before, strict=True):
+        layer._buffers.update(copy._buffers)
+        for key, value in vars(copy).items():
+            if value is not old.get(key, old):
+                vars(layer)[key] = value
+
+
+def copy_buffers(module: nn.Module) -> None:
+    """Give a clone buffers of its own."""
+    copies = {id(buffer): buffer.clone() for buffer in module.buffers()}
+    for layer in module.modules():
+        layer._buffers = {name: copies.get(id(buffer)) for name, buffer in layer._buffers.items()}
 
 
 class Slots:

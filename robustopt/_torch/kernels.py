@@ -1,7 +1,7 @@
 """Steers torch away from the kernels whose second derivative is missing or wrong."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,13 +11,9 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
-from robustopt.learners.chain import Chain
-
 
 def twice_differentiable(module: nn.Module | None) -> Callable[[], AbstractContextManager[None]]:
     """Return a context, to be entered for each adaptation, with what this model needs."""
-    if module is not None and not Chain.of(module).rest:
-        return nullcontext
     layers = [] if module is None else list(module.modules())
     parts = layers + [hook for layer in layers for hook in layer._forward_pre_hooks.values()]
     recurrent = any(isinstance(part, nn.RNNBase) for part in parts)
@@ -37,11 +33,12 @@ def twice_differentiable(module: nn.Module | None) -> Callable[[], AbstractConte
 
 
 class _ExactWeightNorm(TorchFunctionMode):
-    """The fused kernel treats the norm as a constant in its second derivative."""
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_weight_norm if func is torch._weight_norm else func)(*args, **(kwargs or {}))
+        return (weight_norm if func is torch._weight_norm else func)(*args, **(kwargs or {}))
 
 
-def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
-    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel treats the norm as a constant in its second derivative."""
+    others = [axis for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
+    norm = torch.linalg.vector_norm(direction, 2, others, dim != -1) if others else direction.abs()
+    return direction * (length / norm)

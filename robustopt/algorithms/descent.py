@@ -41,6 +41,10 @@ class Descent:
     first_order: bool = False
     start: Callable[[Any, Any, Tensor], Mapping[str, Tensor]] | None = None
 
+    def limited(self, order: Order) -> Order:
+        """Return the order that this descent gives where the caller asks for one."""
+        return min(order, Order.FIRST) if self.first_order else order
+
 
 def descend(
     weights: Sequence[Tensor], slopes: Sequence[Tensor | None], rates: Sequence[Rate]

@@ -65,13 +65,14 @@ class MAML(nn.Module):
     def adapt(self, loss: Tensor, first_order: bool | None = None) -> None:
         """Take one differentiable step down the loss. Call it on a clone."""
         rates = self.descent().rates
-        slots = Slots(self.module, rates)
-        weights = list(slots)
+        weights = list(Slots(self.module, rates))
         if any(isinstance(weight, nn.Parameter) for weight in weights):
             raise RuntimeError("adapt() would overwrite the prior. Call it on a clone().")
         second_order = not (self.first_order if first_order is None else first_order)
         slopes = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
-        slots.fill(descend(weights, slopes, list(rates.values())))
+        # A checkpointed pass is run again later, and must then find the weights that it had.
+        self.module = clone_module(self.module)
+        Slots(self.module, rates).fill(descend(weights, slopes, list(rates.values())))
 
 
 def _within(name: str, part: str) -> bool:

@@ -1,67 +1,65 @@
 """Compiles a whole meta-gradient, which ``torch.compile`` cannot do for a model's forward alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from robustopt.algorithms.descent import Order
-from robustopt.engine.run import AnyTasks, Engine, Job
-from robustopt.learners.choice import is_autocast
+from robustopt._torch.borrowing import LENDER, RandomState
+from robustopt._torch.trees import tensors, tree_flatten, tree_unflatten
+from robustopt.engine.plan import Job, Plan
+from robustopt.engine.reading import Memo, shapes
+from robustopt.engine.run import Engine
 from robustopt.tasks import Tasks
 
 
 class Compiled:
-    """Records the engine's operations once for each shape of batch, and compiles the record."""
+    """Traces the engine's operations once for each plan, and compiles the trace.
 
-    def __init__(self, engine: Engine, learner: torch.nn.Module) -> None:
-        self._engine, self._learner = engine, learner
-        self._graphs: dict[str, Callable[..., Any]] = {}
+    Every tensor that a plan reads is an input of the trace, and all else is part of its key.
+    """
 
-    def __call__(self, tasks: AnyTasks, order: Order) -> Tensor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._graphs = engine, Memo()
+
+    def __call__(self, plan: Plan, job: Job) -> Tensor:
         """Return the summed meta-loss, whose ``backward()`` only hands out the gradients."""
-        path, engine = self._engine.plan(tasks, Job(order))[0], self._engine
-        if path.kind == "loop":
-            raise ValueError(f"compile=True needs a batched learner, but {path.reason}.")
-        assert isinstance(tasks, Tasks)
-        leaves = tree_leaves(vars(tasks))
-        given = [*self._learner.parameters(), *(x for x in leaves if isinstance(x, Tensor))]
-        # Whatever the record takes for a constant must be part of its key.
-        rates = [run.describe().rates.values() for run in engine.runs]
-        places: dict[int, int] = {}
-        key = repr(
-            (
-                order,
-                is_autocast(given[0]),
-                [layer.training for layer in self._learner.modules()],
-                [[id(rate) if isinstance(rate, Tensor) else rate for rate in run] for run in rates],
-                [(x.shape, x.dtype, x.requires_grad) for x in given],
-                [x for x in leaves if not isinstance(x, Tensor)],
-                # A tensor that is given twice becomes one input of the record.
-                [places.setdefault(id(x), place) for place, x in enumerate(given)],
-            )
-        )
-        if key not in self._graphs:
-            self._graphs[key] = self._record(tasks, Job(order), given)
+        if plan.layout is None:
+            raise ValueError(f"compile=True needs a batched learner, but {plan.path.reason}.")
+        assert isinstance(plan.tasks, Tasks)
+        if not all(criterion.is_batched(plan.tasks.is_padded) for criterion in plan.criteria):
+            raise ValueError("compile=True needs a loss that runs on all tasks at once.")
+        leaves, structure = tree_flatten((vars(plan.tasks), plan.runs, [*plan.found.values()]))
+        given = tensors(leaves)
+        others = [leaf.requires_grad if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        how = plan.path, plan.layout, plan.order, *plan.criteria, LENDER.get() is None
+
+        def run(*inputs: Tensor) -> Any:
+            supply = iter(inputs)
+            filled = [next(supply) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            tasks, runs, found = tree_unflatten(filled, structure)
+            found = dict(zip(plan.found, found, strict=True))
+            own = replace(plan, tasks=Tasks(**tasks), runs=runs, found=found)
+            loss = torch.stack(list(self._engine.results(own, job))).sum()
+            wanted = [x for x in inputs if x.requires_grad]
+            return loss.detach(), torch.autograd.grad(loss, wanted, allow_unused=True)
+
+        graph = self._graphs.of((how, shapes(*given), repr(others)), lambda: _compile(run, given))
         with torch.no_grad():
-            loss, slopes = self._graphs[key](*given)
+            loss, slopes = graph(*(tensor.detach() for tensor in given))
         pairs = zip((x for x in given if x.requires_grad), slopes, strict=True)
         weights, slopes = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
         return _Differentiated.apply(loss, slopes, *weights)
 
-    def _record(self, tasks: Tasks, job: Job, given: list[Tensor]) -> Callable[..., Any]:
-        from torch.fx.experimental.proxy_tensor import make_fx
 
-        def run(*_: Tensor) -> Any:
-            loss = torch.stack(list(self._engine.plan(tasks, job)[1] or ())).sum()
-            wanted = [x for x in given if x.requires_grad]
-            return loss.detach(), torch.autograd.grad(loss, wanted, allow_unused=True)
+def _compile(run: Callable[..., Any], given: list[Tensor]) -> Callable[..., Any]:
+    from torch.fx.experimental.proxy_tensor import make_fx
 
-        with torch.random.fork_rng():
-            run()  # The engine sizes its chunks on a first call, which must stay off the record.
-            return torch.compile(make_fx(run)(*given), dynamic=False, fullgraph=True)
+    copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in given]
+    with RandomState():
+        return torch.compile(make_fx(run)(*copies), dynamic=False, fullgraph=True)
 
 
 class _Differentiated(torch.autograd.Function):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from robustopt._torch.trees import tree_leaves
 from robustopt.tasks import Task
 
 

@@ -1,187 +1,153 @@
-"""Runs the adaptation rule over a batch, on the fastest learner that is exact for it."""
+"""Carries out plans: adapts to each task, and then does a job on its queries."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.nn.utils.rnn import pad_sequence
 
-from robustopt.adversaries import Adversary
-from robustopt.algorithms.descent import Order
-from robustopt.engine.batch import Batch
-from robustopt.engine.chunking import chunks, default_budget, task_megabytes
-from robustopt.engine.task_learner import TaskLearner
+from robustopt._torch.devices import keep_freed_memory
+from robustopt._torch.recorder import is_autocast
+from robustopt._torch.trees import tree_map, tree_map_only
+from robustopt.engine.chunking import chunks
+from robustopt.engine.costs import chunk_size
+from robustopt.engine.plan import Job, Kind, Plan, Planner
 from robustopt.engine.wrapped import Wrapped
-from robustopt.learners.choice import Kind, Path, choose, is_heavy, read_chain
-from robustopt.objectives import Loss, Objective, bind
-from robustopt.rule import Rule
-from robustopt.tasks import Tasks
-
-AnyTasks = Tasks | Sequence[Sequence[Any]]
-"""A batch, or a list of ``(support_x, support_y, query_x, query_y)`` of any shapes."""
-
-
-class Job(NamedTuple):
-    """What to compute after adaptation.
-
-    Attributes:
-        order: How much of the adaptation the meta-gradient sees.
-        outputs: Return the outputs on the queries, instead of the summed meta-loss.
-        attack: Shifts the queries before those outputs are taken.
-        loss: What counts on the queries, in place of the learner's own meta-objective.
-    """
-
-    order: Order
-    outputs: bool = False
-    attack: Adversary | None = None
-    loss: Loss | None = None
-
-    @property
-    def is_training(self) -> bool:
-        return not self.outputs and self.loss is None
+from robustopt.learners.span import SpanLearner
+from robustopt.learners.stacked import StackedLearner
+from robustopt.objectives import Loss, Objective
+from robustopt.rule import Learner, Rule, attacked
+from robustopt.tasks import AnyTasks, Inputs, Tasks, joined, unbound
 
 
 class Engine:
     """The state behind an `AdversarialAdapter`."""
 
     def __init__(
-        self, runs: list[Wrapped], loss: Loss, rule: Rule, path: Kind | None, memory: float | None
+        self,
+        runs: list[Wrapped],
+        loss: Loss,
+        rule: Rule,
+        path: Kind | None,
+        memory: float | None,
+        compile: bool,
     ) -> None:
-        self.runs = runs
-        self.loss = loss
-        self.rule = rule
-        self._forced = path
+        self.runs, self.loss, self.rule = runs, loss, rule
+        keep_freed_memory()
+        self.planner = Planner(runs, loss, rule, path, compile)
         self._memory = memory
-        self._chunk_sizes: dict[Hashable, int] = {}
-        self._vmap_failure: str | None = None
 
-    def results(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
-        """Yield the job's result for each group of tasks, in the order of the tasks."""
+    def plans(self, tasks: AnyTasks, job: Job) -> list[Plan]:
         if not len(tasks) or len(tasks) % len(self.runs):
             raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self.runs)} run(s).")
-        path, batched = self.plan(tasks, job)
-        if batched is None:
-            yield from self._loop(tasks, job)
-            return
-        try:
-            first = next(batched)
-        except (RuntimeError, ValueError, TypeError) as error:
-            if self._forced:
-                raise
-            failure = str(error).strip().split("\n")[0]
-        else:
-            yield first
-            yield from batched
-            return
-        # Whether a model works under vmap shows only in trying. A mistake of the user's fails
-        # again here, with the shapes of one task, and is then not held against the model.
-        yield from self._loop(tasks, job)
-        self._vmap_failure = f"the {path.kind} learner failed: {failure}"
-
-    def plan(self, tasks: AnyTasks, job: Job) -> tuple[Path, Iterator[Tensor] | None]:
-        """Choose the learner, and return with it the batched results to come, if it has any."""
         for run in self.runs:
             if run.is_lazy:
                 run.materialise(next(iter(tasks))[0])
-        if reason := self._why_loop(tasks):
-            return self._granted(Path("loop", reason)), None
-        assert isinstance(tasks, Tasks)
-        rule, descents = self.rule, [run.describe() for run in self.runs]
-        adversaries = [a for a in (rule.adversary, self._query_attack(job)) if a is not None]
-        chain = read_chain(descents[0], tasks)
-        path = self._granted(choose(descents, chain, tasks, adversaries))
-        updates = None if rule.reads_weights or self.runs[0].objective else rule.updates
-        free = path.kind == "stacked" and not self._forced
-        if free and is_heavy(descents[0], chain, tasks, updates):
-            path = Path("loop", "each task is large enough to keep the CPU busy")
-        if path.kind == "loop":
-            return path, None
+        return self.planner.plans(tasks, job)
 
-        def batch(runs: slice, part: Tasks) -> Batch:
-            attacked = bool(adversaries)
-            return Batch(descents[runs], chain, part, path.kind, job.order, attacked, updates)
+    def results(self, plan: Plan, job: Job) -> Iterator[Any]:
+        """Yield the job's result for each chunk of the plan's tasks, in their order."""
+        return self._loop(plan.tasks, job) if plan.layout is None else self._batched(plan, job)
 
-        def probe() -> float:
-            with torch.random.fork_rng(), self.runs[0].kernels():
-                one = tasks[:1]
-                return task_megabytes(batch(slice(1), one), one, rule.updates, job.order)
-
-        def batched() -> Iterator[Tensor]:
-            most = self._chunk_size(tasks, (path.kind, job.order), probe)
-            for runs, part in chunks(len(self.runs), tasks, most):
-                yield self._adapted(batch(runs, part), part, job)
-
-        return path, batched()
-
-    def _adapted(self, batch: Batch, tasks: Tasks, job: Job) -> Tensor:
-        learner, objective, rule = batch.learner, self.runs[0].objective, self.rule
-        with self.runs[0].kernels():
-            rule.adapt(learner, batch.support, bind(self.loss, tasks.support_y, tasks.support_mask))
-            if objective is not None and job.is_training:
-                return objective(learner.prior, learner.weights)
-            query = bind(job.loss or self.loss, tasks.query_y, tasks.query_mask)
-            x = batch.query(self._query_attack(job) is not None)
-            if job.outputs:
-                outputs, mask = self._outputs(learner, x, query, job), tasks.query_mask
-                return outputs if mask is None else _placed(outputs[mask], mask)
-            return rule.query_loss(learner, x, query) if job.is_training else query(learner(x))
-
-    def _chunk_size(self, tasks: Tasks, how: Hashable, probe: Callable[[], float]) -> int:
-        if len(tasks) == 1:
-            return 1
-        inputs = tasks.support_x, tasks.query_x, tasks.support_y, tasks.query_y
-        leaves = inputs if isinstance(inputs[0], Tensor) else tree_leaves(inputs)
-        key = how, *(leaf.shape[1:] for leaf in leaves if isinstance(leaf, Tensor))
-        if key not in self._chunk_sizes:
-            budget = self._memory or default_budget(tasks.support_y.device)
-            self._chunk_sizes[key] = max(1, int(budget / (probe() + 1e-6)))
-        return self._chunk_sizes[key]
-
-    def _query_attack(self, job: Job) -> Adversary | None:
-        return self.rule.query_adversary if job.is_training else job.attack
-
-    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Tensor]:
-        each = len(tasks) // len(self.runs)
-        for index, (support_x, support_y, x, y) in enumerate(tasks):
-            copy = TaskLearner(self.runs[index // each], self.rule, self.loss, job.order)
-            copy.adapt_to(support_x, support_y)
-            if job.outputs:
-                objective = Objective(job.loss or self.loss, y)
-                outputs = self._outputs(copy.opened(x), x, objective, job)
-                mask = getattr(tasks, "query_mask", None)
-                yield outputs[None] if mask is None else _placed(outputs, mask[index, None])
-            elif job.loss is not None:
-                yield Objective(job.loss, y)(copy.opened(x)(x))
-            else:
-                yield copy.meta_loss(x, y)
-
-    def _outputs(self, learner: Any, x: Any, objective: Objective, job: Job) -> Tensor:
-        if job.attack is None:
-            return learner(x).detach()
-        with self.rule.site.attacked(job.attack, learner, x, objective) as attacked:
-            return learner(attacked).detach()
-
-    def _why_loop(self, tasks: AnyTasks) -> str | None:
-        if self._forced == "loop":
-            return "it was asked for"
+    def outputs(self, tasks: AnyTasks, job: Job) -> Any:
+        """Return the outputs on every task's queries, ``[tasks, queries, ...]``."""
+        plans = self.plans(tasks, job)
+        parts = [part for plan in plans for part in self.results(plan, job)]
         if not isinstance(tasks, Tasks):
-            return "the tasks come as a list"
-        for run in self.runs:
-            if run.describe is None:
-                return f"no plugin describes the inner update of {type(run.learner).__name__}"
-        if self.rule.site.layer is not None:
-            return "the attack is at a layer"
-        return self._vmap_failure
+            return tree_map(_padded, *parts)
+        if plans[0].places is None:
+            return joined(parts)
+        rows = [task for part in parts for task in unbound(part, None)]
+        places = torch.cat([plan.places for plan in plans if plan.places is not None]).tolist()
+        padded = [
+            getattr(plan.tasks, "query_mask", None) is not None
+            for plan in plans
+            for _ in range(len(plan.tasks))
+        ]
+        mask, ordered = tasks.query_mask, {}
+        for place, row, is_padded in zip(places, rows, padded, strict=True):
+            ordered[place] = _placed(row, None if mask is None or is_padded else mask[place, None])
+        return joined([ordered[place] for place in range(len(tasks))])
 
-    def _granted(self, fastest: Path) -> Path:
-        if self._forced in (None, fastest.kind):
-            return fastest
-        if (self._forced, fastest.kind) == ("stacked", "span"):
-            return Path("stacked", "it was asked for")
-        raise ValueError(f"path={self._forced!r} is not possible here: {fastest.reason}.")
+    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Any]:
+        each, mask = len(tasks) // len(self.runs), getattr(tasks, "query_mask", None)
+        for index, (support_x, support_y, x, y) in enumerate(tasks):
+            run = self.runs[index // each]
+            learner = run.open(job.order, self.rule)
+            with run.kernels():
+                self.rule.adapt(learner, support_x, Objective(self.loss, support_y))
+            result = self._result(learner, lambda x=x: x, Objective(job.loss or self.loss, y), job)
+            if job.outputs:
+                real = None if mask is None else mask[index, None]
+                result = _placed(result, real)
+            yield result
+
+    def _batched(self, plan: Plan, job: Job) -> Iterator[Any]:
+        layout, span = plan.layout, plan.path.kind == "span"
+        assert layout is not None and isinstance(plan.tasks, Tasks)
+        most = chunk_size(layout, self.rule.updates, plan.order, span, self._memory)
+        device = plan.tasks.device.type
+        for runs, tasks in chunks(len(plan.runs), plan.tasks, most):
+            # A recording holds the casts that autocast made.
+            with torch.autocast(device, enabled=False) if is_autocast(device) else nullcontext():
+                build = SpanLearner if span else StackedLearner
+                learner = build(layout, plan.runs[runs], plan.found, len(tasks), plan.order)
+                result = self._chunk(learner, plan, tasks, job)
+            yield result
+
+    def _chunk(self, learner: StackedLearner, plan: Plan, tasks: Tasks, job: Job) -> Any:
+        sets = (tasks.support_y, tasks.support_mask), (tasks.query_y, tasks.query_mask)
+        objectives = [c.bind(plan.found[c], *s) for c, s in zip(plan.criteria, sets, strict=False)]
+        support = learner.support(_without_padding(tasks.support_x, tasks.support_mask))
+        self.rule.adapt(learner, support, objectives[0])
+        x, mask = tasks.query_x, tasks.query_mask
+        queries = partial(
+            learner.query, _without_padding(x, mask), job.on_queries(self.rule) is not None
+        )
+        result = self._result(learner, queries, objectives[-1], job)
+        learner.write_buffers()
+        return _without_padding(result, mask) if job.outputs else result
+
+    def _result(
+        self, learner: Learner, queries: Callable[..., Inputs], objective: Objective, job: Job
+    ) -> Any:
+        """Do the job on an adapted learner."""
+        if job.is_training and self.runs[0].objective is not None:
+            return self.runs[0].objective(*learner.ends())
+        x = queries()
+        if job.is_training:
+            return self.rule.query_loss(learner, x, objective)
+        if job.attack is not None:
+            with learner.scratch_buffers():
+                x = attacked(job.attack, learner, x, objective)
+        outputs = learner(x)
+        return tree_map_only(Tensor, Tensor.detach, outputs) if job.outputs else objective(outputs)
 
 
-def _placed(outputs: Tensor, mask: Tensor) -> Tensor:
-    """Put the real samples' outputs where the mask has them, among zeros."""
-    return outputs.new_zeros(*mask.shape, *outputs.shape[1:]).index_put_((mask,), outputs)
+def _without_padding(x: Inputs, mask: Tensor | None) -> Inputs:
+    """Zero the padding, so that it sets no scale and spreads no NaN."""
+    if mask is None:
+        return x
+    return tree_map_only(
+        Tensor, lambda t: t.masked_fill(~mask.view(*mask.shape, *[1] * (t.ndim - 2)), 0), x
+    )
+
+
+def _padded(*leaves: Any) -> Any:
+    if isinstance(leaves[0], Tensor):
+        return pad_sequence([leaf[0] for leaf in leaves], batch_first=True)
+    return leaves[0]
+
+
+def _placed(outputs: Any, mask: Tensor | None) -> Any:
+    """Make a batch of one task's outputs, with zeros where the mask has no sample."""
+
+    def place(tensor: Tensor) -> Tensor:
+        if mask is None:
+            return tensor[None]
+        return tensor.new_zeros(*mask.shape, *tensor.shape[1:]).index_put_((mask,), tensor)
+
+    return tree_map_only(Tensor, place, outputs)

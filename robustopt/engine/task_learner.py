@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from robustopt._torch.trees import tree_map_only
 from robustopt.algorithms.descent import Order
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
@@ -33,11 +33,7 @@ class TaskLearner:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and kwargs:
-            learner = self.opened(None)
-            if learner.order is not Order.NONE:
-                return learner.twin(*args, **kwargs)
-            with learner.scratch_buffers():
-                return learner.twin(*args, **kwargs)
+            return self.opened(None).run(lambda twin: twin(*args, **kwargs))
         return self.opened(kwargs or args)(kwargs or args)
 
     def adapt_to(self, x: Inputs, y: Tensor) -> "TaskLearner":
@@ -62,9 +58,7 @@ class TaskLearner:
         """Return the learner's meta-objective: the query loss, or Reptile's distance."""
         learner, objective = self.opened(x), self._wrapped.objective
         if objective is not None:
-            assert self._wrapped.module is not None
-            prior = [weight for weight in self._wrapped.module.parameters() if weight.requires_grad]
-            return objective(prior, learner.weights)
+            return objective(*learner.ends())
         if y is None:
             raise TypeError("meta_loss needs the query inputs and targets.")
         return self._rule.query_loss(learner, x, Objective(self._loss, y))
@@ -93,7 +87,7 @@ class TaskLearner:
                     if x is None:
                         raise RuntimeError("The model has lazy parameters: call adapt_to first.")
                     self._wrapped.materialise(x)
-                self._learner = self._wrapped.open(self._order, bool(self._rule.prior_weight))
+                self._learner = self._wrapped.open(self._order, self._rule)
         return self._learner
 
 

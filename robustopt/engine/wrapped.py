@@ -11,6 +11,7 @@ from robustopt._torch.kernels import twice_differentiable
 from robustopt.algorithms.descent import FIRST_ORDER_PASS, Order
 from robustopt.extension.discovery import registry
 from robustopt.learners.loop import DescentCopy, LoopLearner, OwnClone, Update, model_of
+from robustopt.rule import Rule
 from robustopt.tasks import Inputs, call
 
 
@@ -54,16 +55,14 @@ class Wrapped:
             for layer, mode in modes.items():
                 layer.training = mode
 
-    def open(self, order: Order, keep_prior: bool) -> LoopLearner:
+    def open(self, order: Order, rule: Rule) -> LoopLearner:
         """Return a copy to adapt to one task."""
         learner: LoopLearner
         if self.describe is not None:
             descent = self.describe()
-            learner = DescentCopy(
-                descent, min(order, Order.FIRST) if descent.first_order else order
-            )
+            learner = DescentCopy(descent, descent.limited(order), rule.site)
         else:
-            learner = OwnClone(self.learner.clone(), self.update, order, keep_prior)
+            learner = OwnClone(self.learner, self.update, order, rule)
             if self._has_methods and self.module is not None and learner.module is not None:
                 for pair in zip(learner.module.modules(), self.module.modules(), strict=False):
                     rebind(*pair)

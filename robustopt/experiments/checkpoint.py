@@ -1,6 +1,7 @@
 """Saves and restores the state of a training run."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,14 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
     if version != FORMAT:
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
     # A setting that only one side knows comes from another release, and is no reason to refuse.
-    changed = [key for key in settings.keys() & before.keys() if settings[key] != before[key]]
+    both = settings.keys() & before.keys()
+    changed = [key for key in both if _placeless(settings[key]) != _placeless(before[key])]
     if changed:
         details = "; ".join(f"{k} was {before[k]}, is now {settings[k]}" for k in sorted(changed))
         raise ValueError(f"{path} was saved with other settings: {details}. {remedy}")
     return saved["state"]
+
+
+def _placeless(setting: str) -> str:
+    """Drop the modules from the names of our own classes, which may move between releases."""
+    return re.sub(r"\brobustopt\w*(\.\w+)*\.(?=\w)", "", setting)

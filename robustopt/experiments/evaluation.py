@@ -51,8 +51,7 @@ def score(
 ) -> np.ndarray:
     """Measure each task with dropout off. Batch normalisation goes on using the task's batch."""
     layers = adapter.learner.modules() if isinstance(adapter.learner, torch.nn.Module) else []
-    norm = torch.nn.modules.batchnorm._NormBase
-    modes = {layer: layer.training for layer in layers if not isinstance(layer, norm)}
+    modes = {layer: layer.training for layer in layers if not hasattr(layer, "track_running_stats")}
     parts = (tasks[i : i + _TASKS_AT_ONCE] for i in range(0, len(tasks), _TASKS_AT_ONCE))
     try:
         for layer in modes:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robustopt.adapter import AdversarialAdapter
-from robustopt.objectives import bind
+from robustopt.objectives import BatchObjective
 from robustopt.tasks import Tasks
 
 Measure = Callable[[AdversarialAdapter, Tasks], Tensor]
@@ -25,7 +25,8 @@ def accuracy(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
 
 def query_loss(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
     """Return each task's query loss."""
-    return bind(adapter.loss, tasks.query_y, tasks.query_mask).each(adapter.predict(tasks))
+    objective = BatchObjective(adapter.loss, tasks.query_y, tasks.query_mask)
+    return objective.each(adapter.predict(tasks))
 
 
 def percent(correct: Tensor, tasks: Tasks) -> Tensor:

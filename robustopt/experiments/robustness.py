@@ -12,7 +12,7 @@ from torch import Tensor
 
 from robustopt._torch.borrowing import scratch_buffers
 from robustopt.adapter import AdversarialAdapter
-from robustopt.adversaries import NormBall
+from robustopt.adversaries import NormBall, uphill
 from robustopt.experiments.measures import Measure, accuracy, percent, query_loss
 from robustopt.extension.settings import Settings
 from robustopt.tasks import Tasks
@@ -70,7 +70,7 @@ class PoisonedAccuracy(Settings):
             others &= tasks.support_mask[:, None]
         rivals = F.normalize(others.to(x.dtype), p=1, dim=2) @ flat
 
-        def uphill(samples: Tensor) -> Tensor:
+        def harm(samples: Tensor) -> Tensor:
             with torch.enable_grad(), scratch_buffers():
                 samples = samples.detach().requires_grad_()
                 loss = adapter.meta_loss(
@@ -79,7 +79,7 @@ class PoisonedAccuracy(Settings):
                 return torch.autograd.grad(loss, samples, materialize_grads=True)[0]
 
         ball = NormBall(radius=self.radius, steps=self.steps)
-        poisoned = [flat + ball(slope, flat) for slope in (lambda _: rivals - flat, uphill)]
+        poisoned = [flat + ball(slope, flat) for slope in (lambda _: rivals - flat, harm)]
         scores = [accuracy(adapter, replace(tasks, support_x=p.view_as(x))) for p in poisoned]
         return torch.minimum(*scores)
 
@@ -108,11 +108,10 @@ class Sharpness(Settings):
         weights = [weight for weight in adapter.parameters() if weight.requires_grad]
         with torch.enable_grad(), scratch_buffers():
             slopes = torch.autograd.grad(adapter.meta_loss(tasks), weights, materialize_grads=True)
-        length = torch.cat([slope.flatten() for slope in slopes]).norm().clamp_min(1e-30)
         here, originals = query_loss(adapter, tasks), [weight.data for weight in weights]
         try:
-            for weight, slope in zip(weights, slopes, strict=True):
-                weight.data = weight.data + self.radius * slope / length
+            for weight, way in zip(weights, uphill(slopes), strict=True):
+                weight.data = weight.data + self.radius * way
             return query_loss(adapter, tasks) - here
         finally:
             for weight, original in zip(weights, originals, strict=True):

@@ -1,1 +1,1 @@
-"""The learners that the adaptation rule runs on: loop, stacked and span."""
+"""The learners that the adaptation rule runs on: a loop over tasks, or all of them stacked."""

@@ -3,80 +3,98 @@
 A gradient step adds multiples of the support samples to the rows of the first weight ``W``, and an
 ℓ2 gradient attack adds multiples of those rows to the samples. So nothing leaves the span of ``W``
 and the support set, and a stacked learner can run in orthonormal coordinates of that span.
+
+With the spanning rows ``B`` and the Cholesky factor ``L`` of ``B B^T``, the orthonormal basis is
+``L^-1 B``. It is never formed, and it is a constant to the meta-gradient.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import solve_triangular, vector_norm
 
-from robustopt.learners.chain import Linear
-from robustopt.learners.stacked import StackedLearner
+from robustopt._torch.trees import tensors
+from robustopt.algorithms.descent import Order
+from robustopt.learners.stacked import Feed, StackedLearner
+from robustopt.learners.thin import Matrix, Small
+from robustopt.tasks import Inputs
 
 
-class Span:
-    """Coordinates for each task's span. The basis is a constant to the meta-gradient.
+class SpanLearner(StackedLearner):
+    """A stacked learner whose inputs and first weight are coordinates in each task's span.
 
-    With the spanning rows ``B`` and the Cholesky factor ``L`` of ``B B^T``, the orthonormal basis
-    is ``L^-1 B``. It is never formed: every coordinate comes from products with ``B``.
-
-    Args:
-        weights: The first layer's weight in each run, ``[hidden, features]``.
-        support: ``[tasks, samples, features]``.
-        attacked: Whether samples will be shifted. If not, the support set alone spans enough.
-
-    Attributes:
-        support: The support samples in coordinates, ``[tasks, samples, width]``.
-        weight: The first layer's weight in coordinates, ``[tasks, width, hidden]``.
+    Where no sample is shifted, the support set alone spans enough.
     """
 
-    def __init__(self, weights: Sequence[Tensor], support: Tensor, attacked: bool) -> None:
-        self._wide = weights[0][None] if len(weights) == 1 else torch.stack(list(weights))
-        self._samples = support
-        self._attacked = attacked
-        products = self._apply(support)
-        gram = support @ support.mT
-        if attacked:
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        assert self.layout.entry is not None
+        self._name, self._form = self.layout.entry
+        self._attacked = self.layout.support.site in self.layout.support.arguments
+        wide = self._form.packed(self._stacked(self._name)).mT
+        wide = wide.detach() if self.order is Order.NONE else wide
+        self._wide = wide if wide.ndim == 3 else wide[None]
+
+    def support(self, x: Inputs) -> Feed:
+        self._samples = samples = _rows(x)
+        products, gram = self._apply(samples), samples @ samples.mT
+        if self._attacked:
             rows = self._wide.detach() @ self._wide.mT
-            rows = rows.repeat_interleave(len(support) // len(weights), dim=0)
+            rows = rows.repeat_interleave(len(samples) // len(rows), dim=0)
             gram = torch.cat([products.detach(), gram], dim=2)
             products = torch.cat([rows, products], dim=1)
             gram = torch.cat([products.detach().mT, gram], dim=1)
         self._factor = _factorise(gram)
-        self.support = self._factor[:, -support.shape[1] :].contiguous()
-        self.weight = solve_triangular(self._factor, products, upper=False).contiguous()
+        self._weight = weight = solve_triangular(self._factor, products, upper=False).contiguous()
+        if self.layout.forms[self._name] is None:
+            weight = self._form.unpacked(weight, self.layout.shapes[self._name])
+            first: Any = weight if weight.requires_grad else weight.detach().requires_grad_()
+        else:
+            first = Small(weight)
+        self.state[self._name] = self._first[self._name] = first
+        return super().support(self._factor[:, -samples.shape[1] :].contiguous())
 
-    def admit(self, learner: StackedLearner, query: Tensor, keep_length: bool) -> Tensor:
-        """Return the queries in coordinates, and tell the learner what the span leaves out.
-
-        The first layer gives ``query W^T + coordinates (adapted - weight)``.
-
-        Args:
-            learner: The adapted learner.
-            query: ``[tasks, samples, features]``.
-            keep_length: Add one coordinate, which the model ignores, for the length outside the
-                span. An adversary then measures each query as it would at full width.
-        """
-        outputs = self._apply(query)
-        products = self._samples @ query.mT
+    def query(self, x: Inputs, attacked: bool) -> Feed:
+        """The first layer gives ``query W^T + coordinates (adapted - prior)``."""
+        query, adapted = _rows(x), self.state[self._name]
+        adapted = adapted.dense() if isinstance(adapted, Matrix) else self._form.packed(adapted)
+        outputs, products = self._apply(query), self._samples @ query.mT
         if self._attacked:
             products = torch.cat([outputs.detach().mT, products], dim=1)
         inside = solve_triangular(self._factor, products, upper=False).mT
-        learner.offset = torch.baddbmm(outputs, inside, self.weight, alpha=-1)
-        if not keep_length:
-            return inside
-        first = learner.chain.layers[0]
-        assert isinstance(first, Linear)
-        learner.tensors[first.weight] = F.pad(learner.tensors[first.weight], (0, 0, 0, 1))
-        outside = vector_norm(query, dim=-1).square() - inside.square().sum(-1)
-        return torch.cat([inside, outside.clamp_min(0).sqrt()[..., None]], dim=-1)
+        offset = torch.baddbmm(outputs, inside, self._weight, alpha=-1)
+        if self._attacked and attacked:
+            # One more coordinate, which the model ignores, gives each query its full length.
+            outside = vector_norm(query, dim=-1).square() - inside.square().sum(-1)
+            inside = torch.cat([inside, outside.clamp_min(0).sqrt()[..., None]], dim=-1)
+            adapted = F.pad(adapted, (0, 0, 0, 1))
+        self.state[self._name] = _Offset(adapted, known={"offset": offset})
+        return super().query(inside, attacked)
+
+    def _begin(self, name: str, prior: Tensor) -> Any:
+        assert self.layout.entry is not None
+        return None if name == self.layout.entry[0] else super()._begin(name, prior)
 
     def _apply(self, x: Tensor) -> Tensor:
         """Return ``x W^T``, as one matrix product for each run."""
         rows = x.reshape(len(self._wide), -1, x.shape[-1])
         return (self._wide @ rows.mT).mT.reshape(*x.shape[:2], -1)
+
+
+class _Offset(Matrix):
+    """Adds to the queries' products what the span leaves out."""
+
+    __slots__ = ()
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None, recurs: bool = False) -> Tensor:
+        return super().__call__(x, bias) + self.known["offset"]
+
+
+def _rows(x: Inputs) -> Tensor:
+    (samples,) = tensors(x)
+    return samples.reshape(*samples.shape[:2], -1)
 
 
 def _factorise(gram: Tensor) -> Tensor:

@@ -1,156 +1,302 @@
-"""The stacked learner: every task's weights in one tensor, ``[tasks, ...]``."""
+"""The stacked learner: a batch of tasks that adapts at once, on a recording of the model."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from robustopt._torch.cloning import Slots, clone_module
-from robustopt.algorithms.descent import Descent, Order, Rate
-from robustopt.learners.base import DescentLearner
-from robustopt.learners.chain import Activation, Chain, Linear
-from robustopt.tasks import Inputs, call
+from robustopt._torch.borrowing import LENDER
+from robustopt._torch.trees import tensors
+from robustopt.algorithms.descent import Order, Rate, descend
+from robustopt.learners.circuit import Circuit, Values
+from robustopt.learners.layout import Layout
+from robustopt.learners.loop import begun
+from robustopt.learners.nodes import ROW
+from robustopt.learners.norms import track
+from robustopt.learners.sweep import Sweep
+from robustopt.learners.thin import SMALLEST, Form, Matrix, Small, for_each
+from robustopt.objectives import BatchObjective, Objective
+from robustopt.rule import Change, Learner
+from robustopt.tasks import Inputs
 
 
-class StackedLearner(DescentLearner):
-    """Adapts a batch of tasks at once.
+class Run(NamedTuple):
+    """The prior of one independent run: its parameters and buffers, and its rates, by name."""
 
-    Leading linear layers are batched matrix products and the remaining layers run under
-    ``vmap``. Tasks do not interact, so the gradient of their summed loss holds each one's own.
+    tensors: dict[str, Tensor]
+    rates: dict[str, Rate]
+
+
+class Feed:
+    """The inputs of a pass, with what follows from them alone, computed at the first need."""
+
+    def __init__(self, circuit: Circuit, values: Values, tracked: bool) -> None:
+        self.circuit, self._values, self._tracked = circuit, values, tracked
+        self._stages = [circuit.fixed_after, circuit.fixed_before]
+
+    def values(self, attacked: bool) -> Values:
+        while len(self._stages) > attacked:
+            with torch.set_grad_enabled(self._tracked):
+                self._stages.pop()(self._values)
+        return self._values.copy()
+
+
+class Altered(NamedTuple):
+    feed: Feed
+    change: Change
+
+
+class StackedLearner(Learner):
+    """Tasks do not interact, so the gradient of their summed loss holds each one's own.
 
     Args:
-        runs: One descent for each independent run; the runs share the tasks equally.
-        chain: The layers of their model.
+        layout: The model's circuits.
+        runs: The priors. They share the tasks equally.
+        found: For each circuit, the tensors that it reads besides its arguments and the named ones.
         tasks: The number of tasks.
         order: How much of the adaptation the meta-gradient sees.
-        first: Takes the place of the first layer's weight, ``[tasks, inputs, outputs]``.
 
     Attributes:
-        tensors: The weights by name. Those of the leading layers are stored ready to multiply:
-            a weight as ``[tasks, inputs, outputs]`` and a bias as ``[tasks, 1, outputs]``.
-        offset: Added to the first layer's outputs.
+        state: Each adapted parameter by name, in its form.
     """
 
     task_axes = 1
 
     def __init__(
         self,
-        runs: Sequence[Descent],
-        chain: Chain,
+        layout: Layout,
+        runs: Sequence[Run],
+        found: Mapping[Circuit, Sequence[Tensor | None]],
         tasks: int,
         order: Order,
-        first: Tensor | None = None,
     ) -> None:
-        self.order = order
-        self.chain = chain
-        self.offset: Tensor | None = None
-        self._tasks = tasks
-        self._start = runs[0].start
-        self._leading = {n for layer in chain.layers if isinstance(layer, Linear) for n in layer}
-        parameters = [dict(run.module.named_parameters()) for run in runs]
-        self._adapted = [name for name in parameters[0] if name in runs[0].rates]
-        self.originals = {name: parameters[0][name] for name in self._adapted}
-
-        self.tensors: dict[str, Tensor] = {}
-        if first is not None:
-            assert isinstance(chain.layers[0], Linear)
-            self.tensors[chain.layers[0].weight] = first
-        for name in parameters[0]:
-            shared = len(runs) == 1 and name not in self.originals and name not in self._leading
-            if name not in self.tensors and not shared:
-                self.tensors[name] = self._spread(name, [run[name] for run in parameters])
-        self.rates = [self._rate(name, [run.rates[name] for run in runs]) for name in self._adapted]
-        if order is Order.NONE:
-            self.tensors = {
-                name: tensor.detach().requires_grad_(name in self.originals)
-                for name, tensor in self.tensors.items()
-            }
-        self.prior = self.weights
-
-        if chain.rest:
-            self._twin = clone_module(runs[0].module)
-            self._slots = Slots(self._twin, self.tensors.keys() - self._leading)
-            for layer in self._twin.modules():
-                layer._buffers = {
-                    name: buffer.clone() if layer.training and buffer is not None else buffer
-                    for name, buffer in layer._buffers.items()
-                }
+        self.layout, self.order = layout, order
+        self._runs, self._found, self._tasks = runs, found, tasks
+        self.state = {name: self._begin(name, self._stacked(name)) for name in layout.shapes}
+        self._first = dict(self.state)
+        rates = [rate for run in runs for rate in run.rates.values()]
+        alike = not isinstance(rates[0], Tensor) and len(set(rates)) == 1
+        self._common_rate: Any = rates[0] if alike else 1.0
+        self._rates = {} if alike else {name: self._rate(name) for name in layout.shapes}
+        self._passes: list[tuple[Circuit, list[Tensor]]] | None = None if LENDER.get() else []
 
     @property
     def weights(self) -> list[Tensor]:
-        return [self.tensors[name] for name in self._adapted]
+        return [self._whole(name, weight) for name, weight in self.state.items()]
 
     @weights.setter
     def weights(self, weights: list[Tensor]) -> None:
-        self.tensors.update(zip(self._adapted, weights, strict=True))
+        self.state = dict(zip(self.state, weights, strict=True))
 
     @property
-    def copies(self) -> list[Tensor]:
-        """The weights of which every task gets a copy at each step."""
-        return self.weights
+    def prior(self) -> list[Tensor]:  # type: ignore[override]
+        return [self._whole(name, weight) for name, weight in self._first.items()]
 
-    def __call__(self, x: Inputs) -> Tensor:
-        x = self.trace(x)[-1]
-        return self._each(self._run_rest, x) if self.chain.rest else x
+    def support(self, x: Inputs) -> Feed:
+        """Return the support inputs in the form that this learner takes."""
+        self._support = x
+        return self._feed(self.layout.support, x, self.order is Order.SECOND)
+
+    def query(self, x: Inputs, attacked: bool) -> Feed:
+        """The same for the queries. Call it once, after adaptation."""
+        assert self.layout.query is not None
+        return self._feed(self.layout.query, x, self.order is not Order.NONE)
+
+    def __call__(self, x: Feed | Altered) -> Any:
+        circuit, values = self._run(x)
+        return circuit.result(values)
 
     def start(self, x: Inputs, y: Tensor) -> None:
-        if self._start is not None:
-            self._begin_at(self._adapted, self._each(partial(self._start, self._twin), x, y))
+        if self.layout.start is not None:
+            feed = self._feed(self.layout.start, (self._support, y), self.order is not Order.NONE)
+            values, copies = self(feed), {n: w for n, w in self.state.items() if torch.is_tensor(w)}
+            self.state.update(zip(copies, begun(copies, values, self.order), strict=True))
+            self._first = dict(self.state)
 
-    def trace(self, x: Tensor) -> list[Tensor]:
-        """Return the input of every leading layer, and the output of the last."""
-        values = [x]
-        for layer in self.chain.layers:
-            x = layer.forward(x) if isinstance(layer, Activation) else self._forward(layer, x)
-            if self.offset is not None and len(values) == 1:
-                x = x + self.offset
-            values.append(x)
+    def fit(self, x: Feed | Altered, objective: Objective, weight: float) -> None:
+        layout, state, second_order = self.layout, self.state, self.order is Order.SECOND
+        # Where all rates are one number, the slopes come out as the steps themselves.
+        scale, rates = -weight * self._common_rate, self._rates
+        with torch.set_grad_enabled(second_order or layout.sweep is None):
+            circuit, values = self._run(x, layout.sweep is not None)
+            slopes = _slopes(
+                circuit, layout.sweep, values, objective, layout.wanted, second_order, scale
+            )
+        with torch.set_grad_enabled(self.order is not Order.NONE):
+            for (name, rows), slope in zip(layout.steps, slopes, strict=True):
+                if slope is None:
+                    continue
+                step = slope if name not in rates else rates[name] * slope
+                if rows is None:
+                    self._set(name, state[name] + step)
+                    continue
+                recurs = not (
+                    rows in circuit.varying or (type(x) is Altered and rows in circuit.moved)
+                )
+                inputs = values[rows] if second_order or recurs else values[rows].detach()
+                state[name] = state[name].stepped(inputs, step, recurs)
+
+    def adapt(self, loss: Tensor) -> None:
+        second_order = self.order is Order.SECOND
+        slopes = torch.autograd.grad(
+            loss, self.weights, create_graph=second_order, retain_graph=True, allow_unused=True
+        )
+        rates = [self._rates.get(name, self._common_rate) for name in self.state]
+        for name, weight in zip(self.state, descend(self.weights, slopes, rates), strict=True):
+            self._set(name, weight)
+
+    def at_site(self, x: Feed) -> Tensor:
+        circuit = x.circuit
+        assert circuit.site is not None
+        values = self._with_weights(circuit, x.values(True))
+        if circuit.site in circuit.varying:
+            with torch.no_grad():
+                circuit.before(values)
+        return values[circuit.site]
+
+    def altered(self, x: Feed, change: Change) -> Altered:
+        return Altered(x, change)
+
+    def site_gradient(self, x: Feed, value: Tensor, objective: Objective) -> Tensor:
+        sweep, site = self.layout.attack_sweeps[x.circuit], x.circuit.site
+        assert site is not None
+        if sweep is not None and not torch.is_grad_enabled():
+            circuit, values = self._run(Altered(x, lambda _: value), keep_all=True)
+            return _slopes(circuit, sweep, values, objective, [site], False, 1.0, total=True)[0]
+        with torch.enable_grad():
+            circuit, values = self._run(Altered(x, lambda _: value.detach().requires_grad_()))
+            return _slopes(circuit, None, values, objective, [site], False, 1.0, total=True)[0]
+
+    @contextmanager
+    def scratch_buffers(self) -> Iterator[None]:
+        passes, self._passes = self._passes, None
+        try:
+            yield
+        finally:
+            self._passes = passes
+
+    def write_buffers(self) -> None:
+        """Leave the buffers as a loop would, which takes one task after the other."""
+        if not self._passes or self.order is Order.NONE:
+            return
+        each, seen = self._tasks // len(self._runs), defaultdict(list)
+        counts: dict[str, int] = defaultdict(int)
+        for circuit, values in self._passes:
+            for statistic, value in zip(circuit.wiring.statistics, values, strict=True):
+                entry = statistic.correction * value.detach(), statistic.momentum
+                seen[circuit.names[statistic.buffer]].append(entry)
+            for buffer, amount in circuit.recording.counters:
+                counts[circuit.names[buffer]] += amount * each
+        for index, run in enumerate(self._runs):
+            for name, entries in seen.items():
+                moments, momenta = zip(*entries, strict=True)
+                rows = torch.cat(moments, 1)[index * each : (index + 1) * each]
+                track(run.tensors[name], rows.flatten(0, 1), momenta * each)
+            for name, count in counts.items():
+                run.tensors[name].add_(count)
+
+    def _feed(self, circuit: Circuit, x: Inputs, tracked: bool) -> Feed:
+        arguments = [t.detach() if t.requires_grad and not tracked else t for t in tensors(x)]
+        found = [
+            tensor if name is None else None if name in self.state else self._shared(name)
+            for name, tensor in zip(circuit.found, self._found[circuit], strict=True)
+        ]
+        return Feed(circuit, circuit.opened(arguments, found, self._tasks), tracked)
+
+    def _run(self, x: Feed | Altered, keep_all: bool = False) -> tuple[Circuit, Values]:
+        feed, change = x if isinstance(x, Altered) else (x, None)
+        circuit = feed.circuit
+        values = self._with_weights(circuit, feed.values(change is not None))
+        if change is None:
+            circuit.rest(values, keep_all)
+        else:
+            assert circuit.site is not None
+            if circuit.before.nodes:
+                circuit.before(values, keep_all)
+            values[circuit.site] = change(values[circuit.site])
+            circuit.after(values, keep_all)
+        if circuit.writes and self._passes is not None:
+            self._passes.append((circuit, [values[s.value] for s in circuit.wiring.statistics]))
+        return circuit, values
+
+    def _with_weights(self, circuit: Circuit, values: Values) -> Values:
+        for name, number in circuit.weights.items():
+            values[number] = self.state[name]
         return values
 
-    def _forward(self, layer: Linear, x: Tensor) -> Tensor:
-        if layer.bias is None:
-            return torch.bmm(x, self.tensors[layer.weight])
-        return torch.baddbmm(self.tensors[layer.bias], x, self.tensors[layer.weight])
+    def _set(self, name: str, weight: Tensor) -> None:
+        self.state[name] = weight.detach().requires_grad_() if self.order is Order.NONE else weight
 
-    def _run_rest(self, x: Inputs) -> Tensor:
-        for name in self.chain.rest:
-            layer = self._twin.get_submodule(name)
-            x = call(layer, x) if name == self.chain.rest[0] else layer(x)
-        return x
+    def _stacked(self, name: str) -> Tensor:
+        """Return a tensor of the one run as it is, or that of every run along a first axis."""
+        each = [run.tensors[name] for run in self._runs]
+        return each[0] if len(each) == 1 else torch.stack(each)
 
-    def _each(self, function: Callable[..., Any], *inputs: Inputs) -> Any:
-        """Call a function for every task, with that task's weights in the model."""
+    def _spread(self, stacked: Tensor) -> Tensor:
+        if len(self._runs) == 1:
+            return stacked.expand(self._tasks, *stacked.shape)
+        return stacked.repeat_interleave(self._tasks // len(self._runs), 0)
 
-        def run(weights: list[Tensor], inputs: Inputs) -> Any:
-            self._slots.fill(weights)
-            return function(*inputs)
+    def _shared(self, name: str) -> Tensor:
+        stacked = self._stacked(name)
+        return self._spread(stacked) if self.layout.has_runs else stacked
 
-        weights = [self.tensors[name] for name in self._slots.names]
-        axes = tree_map(lambda leaf: 0 if isinstance(leaf, Tensor) else None, (weights, inputs))
-        before = self._buffer_versions()
-        outputs = torch.vmap(run, axes, randomness="different")(weights, inputs)
-        if self._buffer_versions() != before:
-            raise RuntimeError("the model writes to its buffers")
-        return outputs
+    def _begin(self, name: str, prior: Tensor) -> Any:
+        form, tracked = self.layout.forms[name], self.order is not Order.NONE
+        prior = prior if tracked else prior.detach()
+        if isinstance(form, Form):
+            base, small = form.packed(prior), self.layout.shapes[name].numel() < SMALLEST
+            return (
+                Small(for_each(base, self._tasks))
+                if small and form.kind is Matrix
+                else form.kind(base)
+            )
+        copies = self._spread(prior)[:, None] if form == ROW else self._spread(prior)
+        return copies if tracked else copies.requires_grad_()
 
-    def _buffer_versions(self) -> list[tuple[int, int]]:
-        return [(id(buffer), buffer._version) for buffer in self._twin.buffers()]
+    def _whole(self, name: str, weight: Any) -> Tensor:
+        """Return a parameter as ``[tasks, *shape]``."""
+        form = self.layout.forms[name]
+        if isinstance(weight, Matrix):
+            return form.unpacked(for_each(weight.dense(), self._tasks), self.layout.shapes[name])
+        return weight[:, 0] if form == ROW else weight
 
-    def _spread(self, name: str, per_run: Sequence[Tensor]) -> Tensor:
-        """Give every task its run's tensor, as a view where there is one run."""
-        if name in self._leading:
-            per_run = [tensor.mT if tensor.ndim == 2 else tensor[None] for tensor in per_run]
-        if len(per_run) == 1:
-            return per_run[0].expand(self._tasks, *per_run[0].shape)
-        return torch.stack(list(per_run)).repeat_interleave(self._tasks // len(per_run), dim=0)
-
-    def _rate(self, name: str, per_run: Sequence[Rate]) -> Rate:
-        first = per_run[0]
-        if all(not isinstance(rate, Tensor) and rate == first for rate in per_run):
+    def _rate(self, name: str) -> Rate:
+        first, *others = each = [run.rates[name] for run in self._runs]
+        if not isinstance(first, Tensor) and all(
+            first == r and type(r) is type(first) for r in others
+        ):
             return first
-        like = self.originals[name]
-        rates = [torch.as_tensor(rate, dtype=like.dtype, device=like.device) for rate in per_run]
-        return self._spread(name, [r.reshape(*[1] * (like.ndim - r.ndim), *r.shape) for r in rates])
+        like = self._runs[0].tensors[name]
+        rates = [torch.as_tensor(rate, dtype=like.dtype, device=like.device) for rate in each]
+        rank = like.ndim if self.layout.forms[name] is None else 2
+        rates = [
+            r.reshape(*[1] * rank) if r.numel() == 1 and rank else r.expand_as(like) for r in rates
+        ]
+        return self._spread(torch.stack(rates) if others else rates[0])
+
+
+def _slopes(
+    circuit: Circuit,
+    sweep: Sweep | None,
+    values: Values,
+    objective: Objective,
+    wanted: list[int],
+    tracked: bool,
+    scale: float,
+    total: bool = False,
+) -> Sequence[Any]:
+    """Differentiate the objective with respect to some values of a pass."""
+    assert isinstance(objective, BatchObjective)
+    outputs = circuit.result(values)
+    if isinstance(outputs, Tensor):
+        slope = objective.gradient(outputs if tracked or sweep else outputs.detach(), scale, total)
+        if sweep is not None:
+            return sweep(values, slope, wanted)
+    else:
+        outputs, slope = scale * (objective.total(outputs) if total else objective(outputs)), None
+    at = [values[number] for number in wanted]
+    return torch.autograd.grad(outputs, at, slope, True, tracked, allow_unused=True)

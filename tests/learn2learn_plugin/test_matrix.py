@@ -46,7 +46,9 @@ LEARNERS = {
 def test_training_with_everything_off_equals_the_unwrapped_learner(l2l, name, kind):
     case = zoo.KINDS[kind]
     learner = LEARNERS[name](l2l, case.build())
-    plain = ro.AdversarialAdapter(learner, case.loss, steps=2, adversary=None)
+    path = {"MetaSGD": case.path.replace("span", "stacked")}.get(name, case.path)
+    path = path if "MAML" in name or name == "MetaSGD" else "loop"
+    plain = ro.AdversarialAdapter(learner, case.loss, steps=2, adversary=None, path=path)
     if not case.l2l:
         tasks = case.tasks()
         slopes = gradient(learner, lambda: plain.backward(tasks))
@@ -95,8 +97,8 @@ def test_reptile_moves_the_prior_towards_trained_copies(optimizer, kind):
     copies = [train_copy(model, t, case.loss, optimizer or torch.optim.SGD) for t in tasks]
     expected = vector(model.parameters()) - sum(vector(c.parameters()) for c in copies) / 3
 
-    reptile = ro.Reptile(model, 0.1, optimizer=optimizer)
-    plain = ro.AdversarialAdapter(reptile, case.loss, steps=2, adversary=None)
+    reptile, path = ro.Reptile(model, 0.1, optimizer=optimizer), "loop" if optimizer else case.path
+    plain = ro.AdversarialAdapter(reptile, case.loss, steps=2, adversary=None, path=path)
     # Adam magnifies the rounding in a gradient that is zero in theory.
     torch.testing.assert_close(gradient(model, lambda: plain.backward(tasks)), expected)
 
@@ -111,10 +113,11 @@ def test_the_attack_acts_alike_on_the_chosen_learner_and_the_loop(kind):
         robust = ro.AdversarialAdapter(maml, case.loss, **settings)
         return gradient(maml, lambda: robust.backward(tasks))
 
-    attacked = meta_gradient(**case.site)
+    attacked = meta_gradient(path=case.path, **case.site)
     close(attacked, meta_gradient(path="loop", **case.site))
     assert not torch.allclose(attacked, meta_gradient(steps=2, adversary=None))
-    assert ro.AdversarialAdapter(maml, case.loss, adversary=None).explain(tasks).kind == case.path
+    many = ro.Tasks.cat([tasks] * 4)
+    assert ro.AdversarialAdapter(maml, case.loss, adversary=None).explain(many).kind == case.path
     assert names == [(n, type(w)) for n, w in maml.named_parameters(remove_duplicate=False)]
 
 

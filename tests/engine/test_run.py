@@ -13,8 +13,7 @@ import robustopt as ro
 import zoo
 from reference import close, gradient, random_tasks
 from robustopt.engine.chunking import chunks
-from robustopt.learners.chain import Chain
-from robustopt.learners.factored import worth_factoring
+from robustopt.learners.stacked import StackedLearner
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -60,11 +59,10 @@ def test_factored_updates_equal_the_loop(count, first_order, adversary):
         )
 
     runs = ro.Runs(ro.MAML(model(), 0.1, first_order) for _ in range(count))
-    assert len(worth_factoring(runs[0].module, Chain.of(runs[0].module).layers, 24)) == 2
     tasks, settings = random_tasks(4, shape=(90,)), {"steps": 3, "adversary": adversary}
     fast, loop = (
         ro.AdversarialAdapter(runs, F.cross_entropy, query_adversary=adversary, path=p, **settings)
-        for p in (None, "loop")
+        for p in ("stacked", "loop")
     )
     close(*(gradient(runs, lambda a=a: a.backward(tasks)) for a in (fast, loop)))
     close(fast.predict(tasks), loop.predict(tasks))
@@ -91,3 +89,29 @@ def test_a_step_reads_no_value_from_its_device(kind):
     robust = ro.AdversarialAdapter(maml, case.loss, query_adversary=ro.NormBall(), path=case.path)
     optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD(maml.parameters(), 0.1), probability=0)
     assert optimizer.step(lambda: robust.backward(tasks)).is_meta
+
+
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError, TypeError])
+def test_an_error_of_a_batched_learner_surfaces_and_changes_no_later_choice(error, monkeypatch):
+    def fail(*_):
+        raise error("broken")
+
+    tasks = random_tasks(8)
+    robust = ro.AdversarialAdapter(ro.MAML(nn.Linear(30, 2), 0.1), F.cross_entropy)
+    with monkeypatch.context() as patch:
+        patch.setattr(StackedLearner, "fit", fail)
+        for _ in range(2):
+            with pytest.raises(error, match="broken"):
+                robust.backward(tasks)
+    assert robust.explain(tasks).kind == "span"
+
+
+@pytest.mark.parametrize("call", ["backward", "predict"])
+def test_a_body_that_does_not_adapt_runs_once_for_all_steps_and_tasks(call):
+    model = nn.Sequential(nn.Linear(30, 7), nn.Softplus(), nn.Linear(7, 2))
+    maml, tasks = ro.MAML(model, 0.1, adapted=["2"]), random_tasks(8)
+    plain = ro.AdversarialAdapter(maml, F.cross_entropy, steps=5, adversary=None)
+    getattr(plain, call)(tasks)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        getattr(plain, call)(tasks)
+    assert [event.name for event in profile.events()].count("aten::softplus") == 2

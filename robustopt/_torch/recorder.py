@@ -1,0 +1,214 @@
+"""Writes down, while code runs on real tensors, the operations that it comes to."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from robustopt._torch.borrowing import RandomState
+from robustopt._torch.operators import KEPT, aten, is_random, pure_twin, reads_values
+from robustopt._torch.rewrites import REWRITES
+from robustopt._torch.trees import tensors, tree_leaves, tree_map_only
+from robustopt._torch.watching import Call, Refusal, Returned, Watch, name_of
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOGRAD = {
+    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "backward", "retain_grad"),
+    *("register_hook", "data", "__set__", "numpy", "tolist", "__array__", "apply_", "map_"),
+}
+"""These act behind the operations' back, so they must be stopped before they run."""
+
+
+class Ref(int):
+    """The number of a value, where it stands among a step's arguments."""
+
+
+class Step(NamedTuple):
+    """One operation, which changes none of its arguments.
+
+    Attributes:
+        op: The operator.
+        args: All its positional arguments, with a `Ref` for each tensor.
+        kwargs: Its keywords.
+        outputs: The values that it makes.
+        tracked: Whether gradients were on.
+        outcome: What Python got to know about the values: a number, or the results' shapes.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[int, ...]
+    tracked: bool
+    outcome: Any = None
+
+    @property
+    def inputs(self) -> list[int]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
+
+
+class Recorder(Watch):
+    """Runs each call, and keeps it both as a `Call` and as steps.
+
+    Attributes:
+        values: A stand-in for each value, with its shape and type but no memory.
+        sources: The value of each given tensor.
+        literals: The values that were made from Python numbers.
+        counters: Given integers to which the code added, each with the amount. They are left alone.
+    """
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__(object(), names)
+        self.calls: list[Call] = []
+        self.steps: list[Step] = []
+        self.values: list[Tensor] = []
+        self.sources: list[int] = []
+        self.literals: dict[int, Tensor] = {}
+        self.counters: list[tuple[int, int]] = []
+        self._latest: dict[int, int] = {}
+        self._memory: dict[int, list[int]] = {}
+        self._outdated: set[int] = set()
+
+    def answer(self, signature: Any, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name, before, given = name_of(func), len(self.steps), tensors(args, kwargs)
+        if name in _AUTOGRAD or any(map(torch._C._functorch.is_functorch_wrapped_tensor, given)):
+            raise Refusal(f"uses {name}, which a record cannot follow")
+        with _Operations(self, given), torch._C._AutoDispatchBelowADInplaceOrView():
+            result = func(*args, **kwargs)
+        made = [self.number(t) is not None or id(t) in self._places for t in tensors(result)]
+        told = any(step.outcome is not None for step in self.steps[before:])
+        # A tensor that is made from a list of tensors takes their values unseen.
+        lists = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
+        copied = name in ("tensor", "as_tensor", "asarray", "new_tensor") and tensors(lists)
+        if copied or not all(made) or not (made or told or name == "__setitem__"):
+            raise Refusal(f"uses {name}, which a record cannot follow")
+        self.calls.append(Call(signature, tree_map_only(Tensor, self._stand_in, result)))
+        return result
+
+    def admit(self, tensor: Tensor) -> None:
+        self.sources.append(self._new(tensor))
+
+    def value(self, tensor: Tensor) -> Ref:
+        """Return the value that a tensor holds now."""
+        number = self.number(tensor)
+        if number is None and id(tensor) not in self._places:
+            raise Refusal("makes a tensor outside torch's operations")
+        number = self.sources[self._places[id(tensor)].place] if number is None else number
+        if (latest := self._latest.get(number, number)) in self._outdated:
+            raise Refusal("writes in place to memory that another tensor shares")
+        return Ref(latest)
+
+    def note(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: bool) -> Any:
+        """Run an operation, and add its step."""
+        if op is aten.lift_fresh.default:
+            self.literals[self._made(args[0], [])] = args[0].clone()
+            return args[0]
+        if op is aten.detach_.default and self.number(args[0]) in self.literals:
+            return args[0]
+        declared = [a for a in op._schema.arguments if not a.kwarg_only]
+        args = (*args, *(argument.default_value for argument in declared[len(args) :]))
+        if op.namespace != "aten" or op is aten.native_batch_norm.default:
+            raise Refusal(f"uses {op.name()}, which may have side effects")
+        refs = tree_map_only(Tensor, self.value, (args, kwargs))
+        if op._schema.is_mutable:
+            return self._write(op, args, kwargs, refs, tracked)
+        if self.counters and dict(self.counters).keys() & set(map(self.value, tensors(args))):
+            raise Refusal("reads a buffer that it also writes")
+        if op is aten.batch_norm.default and args[5]:
+            args = (*args[:3], None, None, *args[5:])
+        result = _leaving_no_trace(op, args, kwargs)
+        inputs, made = tensors(args, kwargs), tensors(result)
+        if inputs and result is inputs[0]:
+            return result
+        outcome = ([t.shape for t in made] or result) if reads_values(op, args) else None
+        outputs = tuple(self._made(tensor, inputs) for tensor in made)
+        self.steps.append(Step(op, refs[0], refs[1], outputs, tracked, outcome))
+        return result
+
+    def _write(self, op: Any, args: Any, kwargs: Any, refs: Any, tracked: bool) -> Tensor:
+        """Note an operation in place as its pure twin, and let the tensor mean the new value."""
+        target, old = args[0], refs[0][0]
+        sharing = self._memory[old]
+        if sharing[0] in self.sources:
+            counts = op is aten.add_.Tensor and type(args[1]) is int and not kwargs
+            if counts and old in self.sources and target.dtype == torch.long and not target.ndim:
+                self.counters.append((old, args[1]))
+                return target
+            raise Refusal(f"writes to an input, a parameter or a buffer with {op.name()}")
+        if (pure := pure_twin(op)) is None:
+            raise Refusal(f"uses {op.name()}")
+        if not tracked and any(step.tracked and old in step.outputs for step in self.steps):
+            raise Refusal("changes a tensor in place with gradients off")
+        _leaving_no_trace(op, args, kwargs)
+        self._outdated.update(sharing)
+        new = self._latest[self.number(target)] = self._new(target)  # type: ignore[index]
+        self._memory[new] = sharing
+        sharing.append(new)
+        self.steps.append(Step(pure, refs[0], refs[1], (new,), tracked))
+        return target
+
+    def _new(self, tensor: Tensor) -> int:
+        number = len(self.values)
+        one = torch.empty((), dtype=tensor.dtype, device=tensor.device)
+        self.values.append(self.tag(one.expand(tensor.shape), number))
+        self._memory[number] = [number]
+        return number
+
+    def _made(self, tensor: Tensor, inputs: list[Tensor]) -> int:
+        if tensor.layout is not torch.strided:
+            raise Refusal("makes a sparse tensor")
+        number = self._new(tensor)
+        for other in inputs:
+            if other.layout is torch.strided and _storage(tensor) == _storage(other):
+                self._memory[number] = self._memory[self.value(other)]
+                self._memory[number].append(number)
+                break
+        self.tag(tensor, number)
+        return number
+
+    def _stand_in(self, tensor: Tensor) -> Tensor | Returned:
+        number = self.number(tensor)
+        return Returned(self.place(tensor).place) if number is None else self.values[number]
+
+
+class _Operations(TorchDispatchMode):
+    """Takes one call apart, down to operators that are worth keeping whole."""
+
+    def __init__(self, recorder: Recorder, given: list[Tensor]) -> None:
+        super().__init__()
+        self._recorder, self._tracked = recorder, torch.is_grad_enabled()
+        self._device = given[0].device.type if given else "cpu"
+        self._casts = is_autocast(self._device)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, has = kwargs or {}, torch._C._dispatch_has_kernel_for_dispatch_key
+        # Autocast reaches inside an operator unless it has a rule for the whole.
+        casts = self._casts and not has(op.name(), f"Autocast{self._device.upper()}")
+        with self, torch.autocast(self._device, cache_enabled=False) if casts else nullcontext():
+            if op in REWRITES and (result := REWRITES[op](*args, **kwargs)) is not NotImplemented:
+                return result
+            if op.overloadpacket not in KEPT and has(op.name(), _COMPOSITE):
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        return self._recorder.note(op, args, kwargs, self._tracked)
+
+
+def is_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _leaving_no_trace(op: Any, args: Any, kwargs: Any) -> Any:
+    if not is_random(op):
+        return op(*args, **kwargs)
+    with RandomState():
+        return op(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""Estimates of time and memory, from the shapes in a circuit. They never change a result.
+
+Time is counted in calls: what one small operation costs, forwards and backwards.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar
+
+from robustopt._torch.operators import aten
+from robustopt.algorithms.descent import Order
+from robustopt.learners.layout import Layout
+from robustopt.learners.nodes import Node
+
+T = TypeVar("T")
+
+_BYTES_A_CALL = 2**14
+"""Moving this much memory takes as long as a call."""
+_BYTES_AT_ONCE = 2**19
+"""A call on this much memory hides its own cost, and its operands still fit in a CPU's cache."""
+
+
+def _remembered(estimate: Callable[..., T]) -> Callable[..., T]:
+    """Keep the answers with the layout, so that they live no longer than it does."""
+
+    @wraps(estimate)
+    def look_up(layout: Layout, *how: Any) -> T:
+        if (estimate, how) not in layout.estimates:
+            layout.estimates[estimate, how] = estimate(layout, *how)
+        return layout.estimates[estimate, how]
+
+    return look_up
+
+
+def is_span_cheaper(layout: Layout) -> bool:
+    """Compare the span, which each task must factorise and copy, with thin factors."""
+    assert layout.entry is not None
+    width, (name, form) = layout.span_width, layout.entry
+    size, features = layout.shapes[name].numel(), layout.shapes[name][form.order[0]]
+    return features >= 3 * width and (width <= 96 or 8 * width**2 < size)
+
+
+@_remembered
+def why_loop_is_cheaper(
+    layout: Layout, tasks: int, updates: int, order: Order, span: bool
+) -> str | None:
+    """Weigh the calls that a batch saves against those that reading the model adds."""
+    circuit, recording = layout.support, layout.support.recording
+    fixed = circuit.size(circuit.nodes) - circuit.size(circuit.rest.nodes)
+    whole = layout.itemsize * sum(shape.numel() for shape in layout.shapes.values())
+    thin = whole - _copies(layout, updates, span)
+    saved = (updates * thin + max(updates - 1, 0) * fixed) / _BYTES_A_CALL
+    busy = circuit.wiring.is_cpu and _worth_a_chunk(layout, updates, span) <= 2
+    if busy and not (saved or any(step.op is aten.convolution.default for step in recording.steps)):
+        return "each task is large enough to keep the CPU busy"
+    # One call, such as that of an LSTM, may run many steps, at less than the cost of a call each.
+    inside = max(len(recording.steps) - len(recording.calls), 0)
+    calls = len(recording.calls) + inside * (0.7 if order is Order.SECOND else 0.18)
+    loop = tasks * ((updates + 1) * (calls + 5) + saved)
+    steps = _calls(circuit.rest.nodes) * (0.5 if layout.sweep else 1) + 3
+    batched = (updates + 1) * steps + 2 * _calls(circuit.nodes) - 2 * _calls(circuit.rest.nodes)
+    batched += 8 + 15 * span + 1.5 * len(recording.calls) + 2 * _calls(circuit.guards.nodes)
+    return "so few tasks gain nothing from a batch" if loop < batched else None
+
+
+@_remembered
+def chunk_size(
+    layout: Layout, updates: int, order: Order, span: bool, megabytes: float | None
+) -> int:
+    """Return how many tasks to run at once."""
+    support, query = layout.support, layout.query
+    passes, varying = updates if order is Order.SECOND else 0, support.size(support.rest.nodes)
+    each = (1.5 * passes + 1) * varying + (passes + 3) * _copies(layout, updates, span)
+    each += support.size(support.nodes) - varying + (query.size(query.nodes) if query else 0) + 1
+    if megabytes is not None:
+        return max(1, int(1e6 * megabytes / each))
+    if not support.wiring.is_cpu:
+        return max(1, int(4e9 / each))
+    budget = 128e6 + 16 * layout.itemsize * support.shared_size()
+    return max(1, min(int(budget / each), _worth_a_chunk(layout, updates, span)))
+
+
+def _worth_a_chunk(layout: Layout, updates: int, span: bool) -> int:
+    """Return the fewest tasks that hide what a chunk costs: its calls, and the shared weights."""
+    circuit, copies = layout.support, _copies(layout, updates, span)
+    shared = layout.itemsize * circuit.shared_size() - copies
+    fixed = _BYTES_AT_ONCE * _calls(circuit.nodes) + 8 * shared
+    return round(fixed / (circuit.size(circuit.nodes) + 2 * copies + 1))
+
+
+def _copies(layout: Layout, updates: int, span: bool) -> int:
+    spanned = [layout.entry[0]] if span and layout.entry else []
+    return layout.itemsize * layout.copied(updates, spanned)
+
+
+def _calls(nodes: Iterable[Node]) -> float:
+    return sum(node.calls for node in nodes)

@@ -1,0 +1,293 @@
+"""Chooses how a batch is run. Every choice of path is made here.
+
+A fast path is taken only where it is known to be exact: the model was recorded, each of its
+operations is on the list, and its code has just done the same again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustopt._torch.inspection import Survey, has_global_hooks
+from robustopt._torch.recorder import is_autocast
+from robustopt._torch.trees import tensors
+from robustopt._torch.watching import Refusal
+from robustopt.adversaries import Adversary
+from robustopt.algorithms.descent import Descent, Order
+from robustopt.algorithms.reptile import reptile_objective
+from robustopt.engine.costs import is_span_cheaper, why_loop_is_cheaper
+from robustopt.engine.reading import Memo, Reader, Subject, shapes
+from robustopt.engine.wrapped import Wrapped
+from robustopt.learners.circuit import Circuit
+from robustopt.learners.layout import Layout
+from robustopt.learners.losses import Criterion
+from robustopt.learners.lowering import Differs
+from robustopt.learners.stacked import Run
+from robustopt.objectives import Loss
+from robustopt.rule import Rule
+from robustopt.tasks import AnyTasks, Tasks, call
+
+Kind = Literal["loop", "stacked", "span"]
+
+_TRUSTED = 30
+"""After a batch has taken the loop, this many like it follow without a new look at the model."""
+
+
+@dataclass(frozen=True)
+class Path:
+    """The learner that a batch takes, and why it takes no faster one."""
+
+    kind: Kind
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.reason}"
+
+
+class Job(NamedTuple):
+    """What to compute after adaptation.
+
+    Attributes:
+        order: How much of the adaptation the meta-gradient sees.
+        outputs: Return the outputs on the queries, instead of the summed meta-loss.
+        attack: Shifts the queries before those outputs are taken.
+        loss: What counts on the queries, in place of the learner's own meta-objective.
+    """
+
+    order: Order
+    outputs: bool = False
+    attack: Adversary | None = None
+    loss: Loss | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return not self.outputs and self.loss is None
+
+    def on_queries(self, rule: Rule) -> Adversary | None:
+        return rule.query_adversary if self.is_training else self.attack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run some tasks. The loop needs only the first three fields.
+
+    Attributes:
+        path: The learner.
+        tasks: The tasks.
+        places: Where they stand in the batch, if they are only a part of it.
+        layout: The model's circuits.
+        order: How much of the adaptation the meta-gradient sees.
+        criteria: The loss on the support set, and that on the queries if it is needed.
+        runs: The priors.
+        found: The other tensors that each circuit and criterion reads.
+    """
+
+    path: Path
+    tasks: AnyTasks
+    places: Tensor | None = None
+    layout: Layout | None = None
+    order: Order = Order.NONE
+    criteria: Sequence[Criterion] = ()
+    runs: Sequence[Run] = ()
+    found: dict[Any, Any] = field(default_factory=dict)
+
+
+class Planner:
+    """Plans the batches of one adapter. A path that is forced is an error where it is not exact."""
+
+    def __init__(
+        self, runs: list[Wrapped], loss: Loss, rule: Rule, forced: Kind | None, compiled: bool
+    ) -> None:
+        self._compiled = compiled
+        self._runs, self._loss, self._rule, self._forced = runs, loss, rule, forced
+        self._reader, self._layouts = Reader(), Memo()
+        self.verdicts = Memo()
+
+    def plans(self, tasks: AnyTasks, job: Job, places: Tensor | None = None) -> list[Plan]:
+        """Return one plan, or one for each group of tasks that are alike."""
+        if reason := self._why_not_read(tasks):
+            return [self._loop(tasks, reason, places)]
+        assert isinstance(tasks, Tasks)
+        modes = self._runs[0].module is not None and self._runs[0].module.training
+        key = job.order, job.outputs, modes, shapes(*vars(tasks).values())
+        if (loop := next(self.verdicts.get(key, iter(())), None)) is not None:
+            return [Plan(loop, tasks, places)]
+        descents = [run.describe() for run in self._runs]
+        try:
+            return [self._batched(descents, tasks, job, places)]
+        except _Divided as division:
+            places = torch.arange(len(tasks), device=tasks.device) if places is None else places
+            parts = [(tasks[group].trimmed(), job, places[group]) for group in division.groups]
+            return [plan for part in parts for plan in self.plans(*part)]
+        except Refusal as refusal:
+            reason = str(refusal) if isinstance(refusal, _Reason) else f"the model {refusal}"
+            plan = self._loop(tasks, reason, places)
+            self.verdicts.pop(key, None)
+            self.verdicts.of(key, lambda: repeat(plan.path, _TRUSTED))
+            return [plan]
+
+    def _why_not_read(self, tasks: AnyTasks) -> str | None:
+        if self._forced == "loop":
+            return "it was asked for"
+        if not isinstance(tasks, Tasks):
+            return "the tasks come as a list"
+        for run in self._runs:
+            if run.describe is None:
+                return f"no plugin describes the inner update of {type(run.learner).__name__}"
+        return "a global module hook is registered" if has_global_hooks() else None
+
+    def _batched(self, descents: list[Descent], tasks: Tasks, job: Job, places: Any) -> Plan:
+        surveys = [Survey(descent.module) for descent in descents]
+        subject, descent = _subject(descents, surveys, tasks), descents[0]
+        runs = [Run(s.tensors, dict(d.rates)) for d, s in zip(descents, surveys, strict=True)]
+        rule, objective = self._rule, self._runs[0].objective if job.is_training else None
+        both = rule.adversary, None if objective else job.on_queries(rule)
+        adversaries = [adversary for adversary in both if adversary is not None]
+        found: dict[Any, Any] = {}
+
+        def read(function: Any, *batch: Any, attacked: bool = False) -> Circuit:
+            try:
+                site = rule.site if attacked else None
+                circuit, given = self._reader.model(subject, function, batch, site)
+            except Differs as difference:
+                raise _branching(difference, subject) from None
+            found[circuit] = [None if n else t for n, t in zip(circuit.found, given, strict=True)]
+            return circuit
+
+        support = query = read(call, tasks.support_x, attacked=bool(adversaries))
+        alike = shapes(tasks.support_x) == shapes(tasks.query_x)
+        if not (objective or (alike and support.is_unconditional(tasks.support_x, tasks.query_x))):
+            query = read(call, tasks.query_x, attacked=bool(adversaries))
+        begin = descent.start
+        start = None if begin is None else read(begin, tasks.support_x, tasks.support_y)
+        layout = self._layout(support, None if objective else query, start, runs)
+        _check_found(found, runs)
+        if tasks.is_padded and not all(circuit.is_rowwise for circuit in layout.circuits):
+            raise _by_size(tasks, layout, subject)
+
+        losses = [(self._loss, support, tasks.support_y)]
+        if not objective and (job.attack is not None or not job.outputs):
+            losses.append((job.loss or self._loss, query, tasks.query_y))
+        criteria = []
+        for loss in losses:
+            try:
+                criterion, found[criterion] = self._reader.loss(*loss)
+            except Refusal as refusal:
+                raise _Reason(f"the loss {refusal}") from None
+            criteria.append(criterion)
+        if places is not None and any(circuit.writes for circuit in layout.circuits):
+            raise _Reason("running statistics need the tasks in their order")
+
+        order = descent.limited(job.order)
+        path = self._path(layout, runs, tasks, adversaries, objective, order)
+        return Plan(path, tasks, places, layout, order, criteria, runs, found)
+
+    def _layout(self, support: Circuit, query: Any, start: Any, runs: list[Run]) -> Layout:
+        names = runs[0].rates
+        each = [name for run in runs for name, r in run.rates.items() if _has_many(r)]
+        whole = frozenset(names if self._rule.reads_weights else each)
+        if start is not None:
+            whole = whole.union(start.recording.example)
+        sizes = {name: runs[0].tensors[name].shape for name in names}
+        make = partial(Layout, support, query, start, sizes, whole, len(runs) > 1)
+        return self._layouts.of((support, query, start, whole, *sizes.values()), make)
+
+    def _path(
+        self,
+        layout: Layout,
+        runs: list[Run],
+        tasks: Tasks,
+        adversaries: list[Adversary],
+        objective: Any,
+        order: Order,
+    ) -> Path:
+        why_not = _why_not_span(layout, runs, tasks, adversaries, objective)
+        if self._forced == "span" and why_not:
+            raise _Reason(why_not)
+        if self._forced:
+            return Path(self._forced, "it was asked for")
+        cost = partial(why_loop_is_cheaper, layout, len(tasks), self._rule.updates, order)
+        if not why_not and is_span_cheaper(layout) and (self._compiled or not cost(True)):
+            return Path("span", "the model starts with a linear layer on wide inputs")
+        if not self._compiled and (reason := cost(False)):
+            raise _Reason(reason)
+        return Path("stacked", why_not or "the span would cost more than it saves")
+
+    def _loop(self, tasks: AnyTasks, reason: str, places: Tensor | None) -> Plan:
+        if self._forced not in (None, "loop"):
+            raise ValueError(f"path={self._forced!r} is not possible here: {reason}.")
+        return Plan(Path("loop", reason), tasks, places)
+
+
+class _Reason(Refusal):
+    """A refusal that is not about what the model's code does."""
+
+
+class _Divided(Exception):
+    """The tasks can be batched in groups, each given as a mask."""
+
+    def __init__(self, groups: Sequence[Tensor]) -> None:
+        self.groups = groups
+
+
+def _branching(difference: Differs, subject: Subject) -> BaseException:
+    if difference.by_number or subject.has_runs or difference.agreeing is None:
+        return Refusal("reads in Python a value that differs between the tasks")
+    return _Divided([difference.agreeing, ~difference.agreeing])
+
+
+def _by_size(tasks: Tasks, layout: Layout, subject: Subject) -> BaseException:
+    if subject.has_runs or any(circuit.writes for circuit in layout.circuits):
+        return Refusal("may mix samples, so it must not see padding")
+    masks = [mask for mask in (tasks.support_mask, tasks.query_mask) if mask is not None]
+    kinds = torch.stack([mask.sum(1) for mask in masks], 1).unique(dim=0, return_inverse=True)[1]
+    return _Divided([kinds == kind for kind in kinds.unique()])
+
+
+def _subject(descents: list[Descent], surveys: list[Survey], tasks: Tasks) -> Subject:
+    adapted, device = tuple(descents[0].rates), tasks.device.type
+    for descent, survey in zip(descents[1:], surveys[1:], strict=True):
+        if survey.settings != surveys[0].settings or tuple(descent.rates) != adapted:
+            raise _Reason("the runs differ in more than their parameters, buffers and rates")
+    casts = is_autocast(device) and torch.get_autocast_dtype(device)
+    return Subject(surveys[0], adapted, len(descents) > 1, (surveys[0].state, casts))
+
+
+def _has_many(rate: Any) -> bool:
+    return isinstance(rate, Tensor) and rate.numel() > 1
+
+
+def _check_found(found: dict[Circuit, list[Tensor | None]], runs: list[Run]) -> None:
+    others = {id(tensor) for tensor in tensors(*found.values())}
+    if others and not others.isdisjoint(id(runs[0].tensors[name]) for name in runs[0].rates):
+        raise Refusal("reaches an adapted weight through a closure or a plain list")
+    if others and len(runs) > 1:
+        raise Refusal("reads a tensor that is no parameter or buffer, and may differ between runs")
+
+
+def _why_not_span(
+    layout: Layout, runs: list[Run], tasks: Tasks, adversaries: list[Adversary], objective: Any
+) -> str | None:
+    if layout.entry is None:
+        return "the model does not start with an adapted, untied linear layer"
+    if any(_has_many(run.rates[layout.entry[0]]) for run in runs):
+        return "a rate for each weight leaves the span"
+    if objective not in (None, reptile_objective):
+        return "the meta-objective reads the whole weights"
+    for adversary in adversaries if layout.support.site in layout.support.arguments else ():
+        if not getattr(adversary, "stays_in_span", False):
+            return f"{type(adversary).__name__}, with these settings, leaves the span"
+    (x,) = tensors(tasks.support_x)
+    if any(tensor.requires_grad for tensor in tensors(x, tasks.query_x)):
+        return "the inputs need gradients"
+    rounded = x.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+    if x.dtype not in (torch.float32, torch.float64) or rounded:
+        return "the span needs products in full float32 or float64"
+    if layout.span_width >= x.shape[2:].numel():
+        return "the inputs are no wider than their span"
+    return None

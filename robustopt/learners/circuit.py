@@ -1,0 +1,239 @@
+"""A recorded computation for a batch of tasks, in stages that are each run no more than needed.
+
+Whatever depends neither on an adapted weight nor on chance is *fixed*: it is computed once for all
+steps. An attack repeats only what comes after its site.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustopt._torch.recorder import Ref
+from robustopt._torch.recording import Recording
+from robustopt._torch.trees import tree_flatten, tree_unflatten
+from robustopt._torch.watching import Refusal
+from robustopt.learners.layers import Product
+from robustopt.learners.lowering import Lowering
+from robustopt.learners.nodes import Node
+
+Values = list[Any]
+"""What each number stands for in one pass."""
+
+
+class Stage:
+    """Nodes to run in order, each with the values that nothing needs after it."""
+
+    def __init__(self, nodes: Sequence[Node], kept: Collection[int]) -> None:
+        last = {value: node for node in nodes for value in (*node.inputs, *node.outputs)}
+        spent = defaultdict(list)
+        for value, node in last.items():
+            if value not in kept:
+                spent[node].append(value)
+        self.nodes = nodes
+        self._steps = [
+            (node.run, _reader(node.inputs), node.outputs, spent[node]) for node in nodes
+        ]
+
+    def __call__(self, values: Values, keep_all: bool = False) -> Values:
+        """Fill in the nodes' outputs, and return the list."""
+        for run, read, outputs, spent in self._steps:
+            result = run(*read(values))
+            if len(outputs) == 1:
+                values[outputs[0]] = result
+            else:
+                for number, part in zip(outputs, result, strict=True):
+                    values[number] = part
+            if not keep_all:
+                for number in spent:
+                    values[number] = None
+        return values
+
+
+class Circuit:
+    """A recording, ready to run on a batch.
+
+    Args:
+        recording: What one task does.
+        arguments: How many of its given tensors are arguments, which differ between tasks.
+        adapted: The names of the parameters that adapt.
+        runs: Whether the other named tensors differ between tasks too.
+        site: The recorded value that an adversary moves, if there is one.
+
+    Attributes:
+        names: The name of each value that is a parameter or a buffer.
+        found: The name, or None, of each given tensor after the arguments.
+        is_single: Whether the result is one tensor.
+        writes: Whether a pass changes buffers.
+        weights: The value of each adapted parameter that is used, by name.
+        forms: For each of them, the forms that its readers would like.
+        products: The nodes that multiply rows by one of them.
+        varying: The values that are not fixed.
+        moved: The site, and the values that follow from it.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        arguments: int,
+        adapted: Collection[str] = (),
+        runs: bool = False,
+        site: int | None = None,
+    ) -> None:
+        self.recording, self.arguments = recording, recording.sources[:arguments]
+        named = {n: v for n, v in zip(recording.names, recording.sources, strict=True) if n}
+        self.names = {value: name for name, value in named.items()}
+        self.found = recording.names[arguments:]
+        weights = {name: value for name, value in named.items() if name in adapted}
+        spread = [*self.arguments, *(named if runs else weights).values()]
+        self.wiring = w = Lowering(recording, spread, weights.values(), site)
+        self.site = site if site is None else w.same[site]
+        self.results = [
+            Ref(w.spread_out(w.same[v])) if isinstance(v, Ref) else v for v in recording.results
+        ]
+        self.outputs = [value for value in self.results if isinstance(value, Ref)]
+        self.is_single = recording.structure.is_leaf()
+        guards = [node for node in w.nodes if node.kind == "guard"]
+        self.guards = Stage(_needed(w.nodes, (), guards), ())
+        self.nodes = nodes = _needed(w.nodes, [*self.outputs, *(s.value for s in w.statistics)])
+
+        self.forms: dict[int, set[Any]] = defaultdict(set, {v: {None} for v in self.outputs})
+        for node in nodes:
+            for place, value in enumerate(node.inputs):
+                self.forms[value].add(node.forms[place] if place < len(node.forms) else None)
+        self.weights = {name: value for name, value in weights.items() if value in self.forms}
+        drawn = [value for node in w.nodes if node.kind == "random" for value in node.outputs]
+        self.varying = following(w.nodes, [*weights.values(), *drawn])
+        self.moved = following(w.nodes, [] if self.site is None else [self.site])
+        self.products = [
+            node for node in nodes if isinstance(node.run, Product) and node.inputs[1] in w.adapted
+        ]
+        for node in self.products:
+            node.run.recurs = node.inputs[0] not in self.varying  # type: ignore[attr-defined]
+        self.writes = bool(w.statistics or recording.counters)
+        self._check(guards, runs)
+        self._schedule()
+
+    def opened(self, arguments: Sequence[Tensor], found: Sequence[Any], tasks: int) -> Values:
+        """Return the values before any node has run."""
+        values: Values = [None] * len(self.wiring.shapes)
+        for number, tensor in zip(self.recording.sources, (*arguments, *found), strict=True):
+            values[number] = tensor
+        for number, tensor in self.recording.literals.items():
+            values[number] = tensor
+        values[self.wiring.tasks] = tasks
+        return values
+
+    def result(self, values: Values) -> Any:
+        if self.is_single:
+            return values[self.results[0]]
+        leaves = [values[v] if isinstance(v, Ref) else v for v in self.results]
+        return tree_unflatten(leaves, self.recording.structure)
+
+    def size(self, nodes: Iterable[Node]) -> int:
+        """Return the bytes that the nodes make for one task."""
+        w = self.wiring
+        made = (v for n in nodes if n.kind not in ("view", "stop") for v in n.outputs)
+        return sum(math.prod(w.shapes[v]) * w.dtypes[v].itemsize for v in made if v in w.spread)
+
+    def shared_size(self) -> int:
+        """Return the number of entries in the model's own tensors."""
+        return sum(math.prod(self.wiring.shapes[value]) for value in self.names)
+
+    def is_unconditional(self, x: Any, other: Any) -> bool:
+        """Tell whether the circuit holds for other inputs of the same shapes as well."""
+        if self.guards.nodes:
+            return False
+        if isinstance(x, Tensor):
+            return isinstance(other, Tensor)
+        (leaves, structure), (others, other_structure) = tree_flatten(x), tree_flatten(other)
+        pairs = zip(leaves, others, strict=False)
+        return structure == other_structure and all(a is b or torch.is_tensor(a) for a, b in pairs)
+
+    @cached_property
+    def is_rowwise(self) -> bool:
+        """Tell whether the samples stay apart and uncounted, so that padding changes nothing."""
+        sampled, shapes = following(self.nodes, self.arguments), self.wiring.shapes
+        return not (self.recording.reads_sizes or self.guards.nodes) and all(
+            node.rowwise
+            and len({shapes[v][:1] for v in (*node.inputs, node.outputs[0]) if v in sampled}) == 1
+            and not (isinstance(node.run, Product) and sampled.intersection(node.inputs[1:]))
+            for node in self.nodes
+            if sampled.intersection(node.inputs)
+        )
+
+    def _check(self, guards: list[Node], runs: bool) -> None:
+        if runs and not following(self.wiring.nodes, self.names).isdisjoint(
+            value for guard in guards for value in guard.inputs
+        ):
+            raise Refusal("reads in Python a value that may differ between the runs")
+        for guard in guards:
+            if not self.varying.isdisjoint(guard.inputs):
+                raise Refusal("reads in Python a value that adaptation or chance changes")
+            if not self.moved.isdisjoint(guard.inputs):
+                raise Refusal("reads in Python a value that the attack changes")
+        written = {buffer for buffer, _ in self.recording.counters}
+        written |= {statistic.buffer for statistic in self.wiring.statistics}
+        read = (node.inputs for node in self.wiring.nodes)
+        if not written.issubset(self.names) or not all(map(written.isdisjoint, read)):
+            raise Refusal("reads a buffer that it also writes")
+        if self.site is not None and live(self.nodes, [self.site]).isdisjoint(self.outputs):
+            raise Refusal("ignores what is attacked")
+
+    def _schedule(self) -> None:
+        def part(varying: bool | None, moved: bool) -> list[Node]:
+            return [
+                node
+                for node in self.nodes
+                if varying in (None, not self.varying.isdisjoint(node.outputs))
+                and moved != self.moved.isdisjoint(node.inputs)
+            ]
+
+        def stage(nodes: list[Node], *later: list[Node]) -> Stage:
+            return Stage(nodes, kept.union(*(node.inputs for some in later for node in some)))
+
+        kept = {*self.outputs, *(statistic.value for statistic in self.wiring.statistics)}
+        kept |= {v for node in self.products for v in (node.inputs[0], *node.outputs)}
+        kept |= {*self.weights.values(), *([] if self.site is None else [self.site])}
+        varying = [node for node in self.nodes if not self.varying.isdisjoint(node.outputs)]
+        after = part(None, True)
+        self.fixed_before = stage(part(False, False), varying, after)
+        kept |= {v for node in after for v in node.inputs if v not in self.moved}
+        self.fixed_after = stage(part(False, True), varying)
+        self.rest = stage(varying)
+        self.before = stage(part(True, False), after)
+        self.after = stage(after)
+
+
+def _reader(numbers: tuple[int, ...]) -> Callable[[Values], Sequence[Any]]:
+    if len(numbers) > 1:
+        return itemgetter(*numbers)
+    return itemgetter(slice(numbers[0], numbers[0] + 1) if numbers else slice(0))
+
+
+def following(nodes: Iterable[Node], sources: Iterable[int]) -> set[int]:
+    """Return the sources and all the values that depend on them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def live(nodes: Iterable[Node], sources: Iterable[int]) -> set[int]:
+    """Return the values from which a gradient can reach the sources."""
+    return following((node for node in nodes if node.kind != "stop"), sources)
+
+
+def _needed(nodes: list[Node], values: Iterable[int], also: Collection[Node] = ()) -> list[Node]:
+    wanted, found = set(values), []
+    for node in reversed(nodes):
+        if node in also or not wanted.isdisjoint(node.outputs):
+            wanted.update(node.inputs)
+            found.append(node)
+    return found[::-1]
