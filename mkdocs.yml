@@ -15,5 +15,4 @@ nav:
   - install.md
   - Guides: [wrapping.md, graphs.md, tail.md, robustness.md, experiments.md, plugins.md]
   - Reference: [learners.md, files.md, configuration.md, api.md, papers.md, limits.md]
-  - figures-graph.md
-  - Figures: [figures.md, figures-tail.md]
+  - Figures: [figures.md, figures-graph.md, figures-tail.md]

@@ -24,7 +24,6 @@ from works import (
     two_layers,
 )
 
-L2_STEP = ro.NormBall(radius=0.1, steps=1, step_size=1.0)
 IMAGE = 1, 28, 28
 
 WORKS = {
@@ -55,7 +54,7 @@ def prepared(name, attacked, device) -> Work:
     with ro.seeded(0):
         work = WORKS[name]()
     if attacked:
-        work = replace(work, adversary=L2_STEP, attacked=True, queries_attacked=True)
+        work = replace(work, adversary=ro.GradientStep(), attacked=True, queries_attacked=True)
     return replace(work, model=work.model.to(device), tasks=work.tasks.to(device))
 
 
@@ -107,6 +106,9 @@ def disagreeing(work, contenders):
         if torch.is_tensor(v) and v.is_floating_point()
     }
     found = {}
+    if isinstance(work.adversary, ro.GradientStep):
+        # The peers are spared its two safeguards, so the gradients are compared without them.
+        work = replace(work, adversary=ro.NormBall(radius=0.1, steps=1, step_size=1.0))
     for name, contender in contenders.items():
         exact = replace(
             work, model=copy.deepcopy(work.model).double(), tasks=replace(work.tasks, **floats)
@@ -145,7 +147,7 @@ def row(work, contenders, seconds, device):
 @click.option("--device", default="cpu", show_default=True)
 @click.option("--seconds", default=5.0, show_default=True, help="Time spent on each row.")
 @click.option("--only", default="", help="Run the rows whose names contain this.")
-@click.option("--attacked", is_flag=True, help="One ℓ2 step of 10% on support and queries.")
+@click.option("--attacked", is_flag=True, help="The default adversary, on support and queries.")
 @click.option("--brief", is_flag=True, help="Only learn2learn and the batched call.")
 @click.option("--compile", "compiling", is_flag=True, help="Add compile=True.")
 def main(threads, device, seconds, only, attacked, brief, compiling):

@@ -34,7 +34,7 @@ def l2_step(slope, x):
     return 0.1 * _lengths(x) * direction / _lengths(direction)
 
 
-ATTACKS = {ro.Wasserstein: wasserstein, ro.NormBall: l2_step}
+ATTACKS = {ro.Wasserstein: wasserstein, ro.NormBall: l2_step, ro.GradientStep: l2_step}
 
 
 def call(model, x):

@@ -26,7 +26,7 @@ for step in range(int(sys.argv[1]) if sys.argv[1:] else 200):
     for x, y in opt.replay(tasks):
         learner = maml.clone()
         learner.adapt_to(x[::2], y[::2])
-        loss = F.cross_entropy(learner(x[1::2]), y[1::2])
+        loss = learner.meta_loss(x[1::2], y[1::2])
         loss.backward()
     opt.step()
     if step % 20 == 0:

@@ -1,6 +1,5 @@
 """Plain and robust MAML with Conv4 on Omniglot: 5-way 1-shot, on the evaluation alphabets."""
 
-import math
 import os
 import zipfile
 from collections import OrderedDict
@@ -15,11 +14,12 @@ from torch import nn
 
 import robustopt as ro
 
-WAYS, DRAWINGS = 5, 20
+DRAWINGS = 20
+ARCHIVE = Path(os.environ.get("ROBUSTOPT_DATA", "."), "omniglot/omniglot_png.zip")
 
 
 def load(archive):
-    """Return the drawings of each role as ``[characters, 20, 1, 28, 28]``, with ink near 1."""
+    """Return the drawings, with ink near 1, their characters, and a sampler of episodes."""
     with zipfile.ZipFile(archive) as files:
 
         def read(folder):
@@ -30,22 +30,13 @@ def load(archive):
 
         background, test = read("images_background/"), read("images_evaluation/")
     # A rotated character counts as a new one.
-    train = torch.cat([background[:-100].rot90(turns, (3, 4)) for turns in range(4)])
-    return {"train": train, "validation": background[-100:], "test": test}
-
-
-class Characters:
-    """The sampler: one support and one query drawing for each of five characters."""
-
-    def splits(self, data, rng):
-        sources = {role: partial(self.draw, drawings) for role, drawings in data.items()}
-        return [ro.Split(**sources, outputs=WAYS)]
-
-    def draw(self, drawings, count, rng):
-        characters = np.stack([rng.choice(len(drawings), WAYS, False) for _ in range(count)])
-        support, query = rng.random((DRAWINGS, count, WAYS)).argsort(axis=0)[:2]
-        y = torch.arange(WAYS).expand(count, WAYS)
-        return ro.Tasks(drawings[characters, support], y, drawings[characters, query], y)
+    train = [background[:-100].rot90(turns, (3, 4)) for turns in range(4)]
+    x = torch.cat([test, background[-100:], *train])
+    held_out = list(range(len(test) + 100))
+    sampler = ro.Episodes(
+        queries=1, test_classes=held_out[:-100], validation_classes=held_out[-100:]
+    )
+    return (x.flatten(0, 1), torch.arange(len(x)).repeat_interleave(DRAWINGS)), sampler
 
 
 class Conv4:
@@ -64,33 +55,27 @@ class Conv4:
         return nn.Sequential(OrderedDict(body=nn.Sequential(*layers, nn.Flatten()), head=head))
 
 
+def method(steps):
+    # Adapting the head alone is more accurate here than adapting every layer, and faster.
+    training = ro.Training(steps=steps, tasks=8, validate_every=100, validation_tasks=200)
+    return ro.Method(learner=partial(ro.MAML, lr=0.1, adapted=["head"]), training=training)
+
+
 @click.command(cls=ro.Command, help=__doc__)
 @click.option(
     "--archive",
     type=click.Path(exists=True, dir_okay=False),
-    default=Path(os.environ.get("ROBUSTOPT_DATA", "."), "omniglot/omniglot_png.zip"),
+    default=ARCHIVE,
     help="A zip of images_background/ and images_evaluation/.",
 )
-@click.option("--steps", default=6000, show_default=True, help="Meta-updates.")
-@click.option("--episodes", default=1000, show_default=True, help="Test tasks.")
+@click.option("--steps", default=1200, show_default=True, help="Meta-updates.")
+@click.option("--episodes", default=500, show_default=True, help="Test tasks.")
 @click.option("--plot", type=click.Path(dir_okay=False), help="Save the curves to this image.")
 def main(archive, steps, episodes, plot):
-    pixels = {"norm": math.inf, "scale": 1.0, "bounds": (0, 1)}
-    attack = ro.NormBall(radius=0.06, steps=1, step_size=1.25, random_start=True, **pixels)
-    robust = ro.Method(
-        # Adapting the head alone is more accurate here than adapting every layer, and faster.
-        learner=partial(ro.MAML, lr=0.1, adapted=["head"]),
-        adaptation={"adversary": attack, "query_adversary": attack, "query_weight": 0.7},
-        training=ro.Training(steps=steps, tasks=8, lr=0.003, validate_every=200),
-    )
-    measures = {
-        f"linf attack={radius}": ro.AttackedAccuracy(radius=radius, **pixels)
-        for radius in (0.03, 0.06, 0.1)
-    }
+    (data, sampler), robust = load(archive), method(steps)
+    measures = {f"l2 attack={r}": ro.AttackedAccuracy(radius=r) for r in (0.05, 0.1)}
     methods = {"plain": robust.ablations()["plain"], "robust": robust}
-    report = ro.compare(
-        load(archive), Conv4(), Characters(), methods, episodes=episodes, measures=measures
-    )
+    report = ro.compare(data, Conv4(), sampler, methods, episodes=episodes, measures=measures)
     print(report)
     if plot:
         ro.plot(report, plot)

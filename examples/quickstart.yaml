@@ -1,11 +1,10 @@
 # Robust Meta-SGC on a nearest-neighbour graph of scikit-learn's digits. It needs no download.
 dataset: {name: digits, neighbours: 10}
 backbone: {name: sgc, hops: 2, hidden: 16}
-sampler: {name: episodes, ways: 2, shots: 1, queries: 12, max_splits: 10}
+sampler: {name: walk-episodes, length: 40, ways: 2, shots: 1, queries: 12, max_splits: 45}
 learner: {name: maml, lr: 0.5}
-adaptation:
-  steps: 5
-  adversary: {name: wasserstein, penalty: 0.76}
-sharpness: {radius: 0.05, probability: 0.01}
-training: {steps: 100, tasks: 5, lr: 0.003}
+adaptation: {steps: 5}
+training: {steps: 300, tasks: 32, lr: 0.003}
+attacks: [0.3]
+episodes: 30
 seed: 0

@@ -3,6 +3,7 @@ from ._torch.borrowing import seeded as seeded
 from ._torch.devices import available as available
 from .adapter import AdversarialAdapter as AdversarialAdapter
 from .adversaries import Adversary as Adversary
+from .adversaries import GradientStep as GradientStep
 from .adversaries import NormBall as NormBall
 from .adversaries import Wasserstein as Wasserstein
 from .algorithms.descent import Descent as Descent
@@ -17,6 +18,8 @@ from .engine.task_learner import TaskLearner as TaskLearner
 from .experiments.comparison import compare as compare
 from .experiments.config import Config as Config
 from .experiments.config import build as build
+from .experiments.episodes import Episodes as Episodes
+from .experiments.episodes import Items as Items
 from .experiments.evaluation import evaluate as evaluate
 from .experiments.files import atomic_write as atomic_write
 from .experiments.measures import Measure as Measure

@@ -1,5 +1,6 @@
 """Adversarial, Wasserstein-robust adaptation around any meta-learner."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustopt._torch.trees import tensors
-from robustopt.adversaries import Adversary, Wasserstein
+from robustopt.adversaries import Adversary, GradientStep
 from robustopt.algorithms.descent import Order
 from robustopt.algorithms.runs import Runs
 from robustopt.engine.compiling import Compiled
@@ -17,29 +18,34 @@ from robustopt.engine.plan import Job, Kind, Path, Plan
 from robustopt.engine.run import Engine
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order
-from robustopt.extension.settings import Settings
+from robustopt.extension.settings import Defaulted, Settings
 from robustopt.objectives import Loss
 from robustopt.rule import Rule, Site
 from robustopt.tasks import AnyTasks, Tasks
 
-_WASSERSTEIN = Wasserstein()
+_GRADIENT_STEP = GradientStep()
+_MACHINERY = "_engine", "_compiled"
 
 
-class AdversarialAdapter:
+class AdversarialAdapter(Defaulted, nn.Module):
     """Adapt a meta-learner to each task's samples and to their worst neighbours (Eq. 6).
 
     One step is an update on the clean support set, an attack on the updated model, and an update
-    on the attacked samples. The shift is a constant to the meta-gradient.
+    on the attacked samples. The outer loss mixes clean and attacked queries. Every shift is a
+    constant to the meta-gradient.
+
+    It is a module that holds the learner, and the loss if that is a module. Each keyword is an
+    attribute that may be set later, and so are the learner's own, such as ``lr``.
 
     Args:
         learner: Anything with ``clone()`` and ``adapt(loss)``, or `Runs` of such learners.
         loss: An ordinary mean-reduced loss, such as ``F.cross_entropy``.
         steps: Inner steps for each task.
-        adversary: Shifts the support samples. ``None`` gives the wrapped learner exactly.
-        adversarial_weight: Weight of the attacked samples' loss, mu2.
+        adversary: Shifts the samples. ``None`` gives the wrapped learner exactly.
+        adversarial_weight: Weight of the attacked support samples' loss, mu2.
         prior_weight: Weight of the squared distance from the prior, mu1.
         inner_radius: Above zero, take each inner gradient this far uphill (Sharp-MAML).
-        query_adversary: Also attack the queries in the outer loss.
+        query_adversary: Shifts the queries. ``"same"`` is ``adversary``; ``None`` leaves them.
         query_weight: Share of the outer loss that comes from attacked queries.
         attack_input: The position or key of the attacked input, where the model takes several.
         attack_layer: Attack the output of this layer instead, such as a token embedding.
@@ -56,11 +62,11 @@ class AdversarialAdapter:
         loss: Loss,
         *,
         steps: int = 1,
-        adversary: Adversary | None = _WASSERSTEIN,
+        adversary: Adversary | None = _GRADIENT_STEP,
         adversarial_weight: float = 1.0,
         prior_weight: float = 0.0,
         inner_radius: float = 0.0,
-        query_adversary: Adversary | None = None,
+        query_adversary: Adversary | Literal["same"] | None = "same",
         query_weight: float = 0.5,
         attack_input: int | str | None = None,
         attack_layer: str | None = None,
@@ -68,30 +74,49 @@ class AdversarialAdapter:
         memory: pydantic.PositiveFloat | None = None,
         compile: bool = False,
     ) -> None:
-        for name, value in ("adversary", adversary), ("query_adversary", query_adversary):
-            if value is not None and (isinstance(value, type) or not callable(value)):
-                raise TypeError(f"{name} must be an object like Wasserstein(), not {value!r}.")
-        rule = Rule(
-            steps=steps,
-            adversary=adversary,
-            adversarial_weight=adversarial_weight,
-            prior_weight=prior_weight,
-            inner_radius=inner_radius,
-            query_adversary=query_adversary,
-            query_weight=query_weight,
-            site=Site(attack_input, attack_layer),
-        )
-        runs = [Wrapped(run) for run in (learner if isinstance(learner, Runs) else [learner])]
-        self.learner = learner
-        self.loss = loss
-        self._engine = Engine(
-            runs, loss, rule, **dict(_Execution(path=path, memory=memory)), compile=compile
-        )
-        self._compiled = Compiled(self._engine) if compile else None
+        given = locals()
+        super().__init__()
+        self.learner: Any = learner
+        self.loss: Any = loss
+        self._configure({name: given[name] for name in _SETTINGS})
 
-    def parameters(self) -> Iterator[nn.Parameter]:
-        """Return the wrapped learner's parameters."""
-        return self.learner.parameters()
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords that would build an adapter like this one."""
+        return {name: vars(self)[name] for name in _SETTINGS}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS:
+            self._configure(self.settings | {name: value}, self._engine.runs)
+            self.given = self.given | {name}
+        elif "_engine" in vars(self) and self._is_the_learners(name):
+            setattr(self.learner, name, value)
+        else:
+            super().__setattr__(name, value)
+            if name in ("learner", "loss") and "_engine" in vars(self):
+                self._configure(self.settings)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_engine" in vars(self) and self._is_the_learners(name):
+            return getattr(self.learner, name)
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The engine is tied to this learner, so a copy builds its own.
+        return {k: v for k, v in super().__getstate__().items() if k not in _MACHINERY}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._configure(self.settings)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the prior, without adaptation."""
+        return self.learner(*args, **kwargs)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        if not isinstance(self.learner, nn.Module):
+            yield from self.learner.parameters()
+        yield from super().parameters(recurse)
 
     def clone(self) -> TaskLearner:
         """Return a copy to adapt to one task, in a loop of your own."""
@@ -163,6 +188,30 @@ class AdversarialAdapter:
             plans = self._engine.plans(_usable(tasks), Job(Order.SECOND))
         return max(plans, key=lambda plan: len(plan.tasks)).path
 
+    def _configure(self, settings: dict[str, Any], runs: list[Wrapped] | None = None) -> None:
+        """Check the settings, and only then take them on."""
+        given = dict(settings)
+        if given["query_adversary"] == "same":
+            given["query_adversary"] = given["adversary"]
+        for name in "adversary", "query_adversary":
+            if given[name] is not None and (
+                isinstance(given[name], type) or not callable(given[name])
+            ):
+                raise TypeError(
+                    f"{name} must be an object like Wasserstein(), not {given[name]!r}."
+                )
+        how = _Execution(**{name: given.pop(name) for name in _Execution.model_fields})
+        rule = Rule(site=Site(given.pop("attack_input"), given.pop("attack_layer")), **given)
+        learners = self.learner if isinstance(self.learner, Runs) else [self.learner]
+        engine = Engine(runs or list(map(Wrapped, learners)), self.loss, rule, **dict(how))
+        vars(self).update(
+            settings, _engine=engine, _compiled=Compiled(engine) if how.compile else None
+        )
+
+    def _is_the_learners(self, name: str) -> bool:
+        own = name.startswith("_") or name in ("learner", "loss") or name in vars(self)
+        return not (own or hasattr(type(self), name)) and hasattr(self.learner, name)
+
     def _checked(self, result: Any, tasks: AnyTasks) -> Any:
         if any(tensor.is_cpu and not tensor.isfinite().all() for tensor in tensors(result)):
             modules = [run.module for run in self._engine.runs if run.module is not None]
@@ -170,9 +219,13 @@ class AdversarialAdapter:
         return result
 
 
+_SETTINGS = list(inspect.signature(AdversarialAdapter.__init__).parameters)[3:]
+
+
 class _Execution(Settings):
     path: Kind | None
     memory: pydantic.PositiveFloat | None
+    compile: bool
 
 
 def _shares_a_graph(tasks: AnyTasks) -> bool:

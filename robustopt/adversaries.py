@@ -23,6 +23,33 @@ class Adversary(Protocol):
     def __call__(self, gradient: Callable[[Tensor], Tensor], x: Tensor) -> Tensor: ...
 
 
+class GradientStep(Settings):
+    """Move each sample one step of set length up its own loss: ``d = length * g / |g|``.
+
+    The length is ``min(radius * |x|, spacing * gap)``, where ``gap`` is the mean distance from a
+    support sample to its nearest neighbour. So it has no unit, and where samples lie close
+    together, as in a regression or around a large offset, none is carried over to another.
+    For class labels, ``g`` is taken as if no logit were more than 12 below the largest, since a
+    more confident sample's gradient rounds to zero.
+
+    Attributes:
+        radius: The step, as a share of the sample's own ℓ2 norm.
+        spacing: The longest step, as a share of the gap.
+    """
+
+    stays_in_span: ClassVar[bool] = True
+
+    radius: NonNegativeFloat = 0.1
+    spacing: PositiveFloat = 0.2
+
+    def __call__(
+        self, gradient: Callable[[Tensor], Tensor], x: Tensor, gap: Tensor | None = None
+    ) -> Tensor:
+        slope, length = gradient(x), self.radius * _length(x)
+        length = length if gap is None else length.minimum(self.spacing * gap.to(x.dtype))
+        return slope / _nonzero(_length(slope)) * length
+
+
 class Wasserstein(Settings):
     """Move each sample uphill on ``loss(x + d) - penalty * |d / scale|^2`` (Eq. 11).
 
@@ -115,6 +142,19 @@ class NormBall(Settings):
         low, high = self.bounds
         # A feature that already lies outside the bounds may stay where it is.
         return shift.clamp((low - x).clamp(max=0), (high - x).clamp(min=0))
+
+
+def gap(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the mean distance to the nearest other real sample, ``[*tasks, 1, 1]``."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    real = torch.ones_like(x[..., :1], dtype=torch.bool) if mask is None else mask[..., None]
+    x = x - x.sum(-2, True) / real.sum(-2, True)
+    # A few hundred samples tell the mean, and keep the cost linear.
+    some = real.argsort(dim=-2, descending=True, stable=True)[..., :256, :]
+    others = real.mT & (some != torch.arange(x.shape[-2], device=x.device))
+    distances = torch.cdist(x.take_along_dim(some, -2), x).where(others, math.inf)
+    counted = real.take_along_dim(some, -2)
+    return distances.amin(-1, True).where(counted, 0).sum(-2, True) / counted.sum(-2, True)
 
 
 def uphill(slopes: Sequence[Tensor], task_axes: int = 0) -> list[Tensor]:

@@ -9,12 +9,21 @@ from robustopt.extension.hooks import hookimpl
 
 @hookimpl
 def robustopt_adversaries() -> dict[str, Callable[..., Any]]:
-    return {"wasserstein": ro.Wasserstein, "norm-ball": ro.NormBall}
+    return {
+        "gradient-step": ro.GradientStep,
+        "wasserstein": ro.Wasserstein,
+        "norm-ball": ro.NormBall,
+    }
 
 
 @hookimpl
 def robustopt_learners() -> dict[str, Callable[..., Any]]:
     return {"maml": ro.MAML, "reptile": ro.Reptile}
+
+
+@hookimpl
+def robustopt_samplers() -> dict[str, Callable[..., Any]]:
+    return {"class-episodes": ro.Episodes}
 
 
 @hookimpl

@@ -1,12 +1,15 @@
 """The user's mean-reduced loss, bound to the targets of one task or of a batch of tasks."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robustopt._torch.trees import tree_map_only
 from robustopt.tasks import unbound
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -15,6 +18,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 class Objective:
     """The loss of one task, as a function of the model's outputs."""
+
+    mask: Tensor | None = None
+    floor: Any = None
 
     def __init__(self, loss: Loss, y: Tensor) -> None:
         self.loss = loss
@@ -26,7 +32,29 @@ class Objective:
 
     def total(self, outputs: Tensor) -> Tensor:
         """Return the sum over samples, whose gradient does not depend on their number."""
-        return self(outputs) * len(self.y)
+        return self(self._raised(outputs)) * len(self.y)
+
+    def unsaturated(self) -> "Objective":
+        """Return this objective with a `total` whose slope does not vanish on confident logits."""
+        twin = copy.copy(self)
+        twin.floor = 12.0 if isinstance(self.y, Tensor) and self.y.dtype == torch.long else None
+        return twin
+
+    def _raised(self, outputs: Any) -> Any:
+        """Lift the logits far below the largest. Gradients pass as if they had not moved."""
+
+        def lift(logits: Tensor) -> Tensor:
+            if logits.shape[:-1] != self.y.shape or not logits.is_floating_point():
+                return logits
+            still = logits.detach() if logits.requires_grad else logits
+            lifted = still.maximum(still.amax(-1, True) - self.floor)
+            return lifted + (logits - still).nan_to_num() if logits.requires_grad else lifted
+
+        if self.floor is None:
+            return outputs
+        return (
+            lift(outputs) if isinstance(outputs, Tensor) else tree_map_only(Tensor, lift, outputs)
+        )
 
 
 class BatchObjective(Objective):
@@ -47,7 +75,7 @@ class BatchObjective(Objective):
         return self.each(outputs).sum()
 
     def total(self, outputs: Tensor) -> Tensor:
-        return (self.each(outputs) * self.counts).sum()
+        return (self.each(self._raised(outputs)) * self.counts).sum()
 
     def gradient(self, outputs: Tensor, scale: float = 1.0, total: bool = False) -> Tensor:
         """Differentiate a multiple of the objective, or of its `total`, at the outputs."""
@@ -91,7 +119,9 @@ class _Known(BatchObjective):
             weights = (real * share[:, None])[..., None]
             self._terms[scale, total] = -weights * target, weights
         offset, weights = self._terms[scale, total]
-        return torch.addcmul(offset, self._link(outputs), weights)
+        return torch.addcmul(
+            offset, self._link(self._raised(outputs) if total else outputs), weights
+        )
 
 
 class CrossEntropy(_Known):

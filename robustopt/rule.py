@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from robustopt.adversaries import Adversary, uphill
+from robustopt.adversaries import Adversary, GradientStep, gap, uphill
 from robustopt.algorithms.descent import Order
 from robustopt.extension.settings import Settings
 from robustopt.objectives import Objective
@@ -65,8 +65,10 @@ class Learner(ABC):
         order: How much of the adaptation the meta-gradient sees.
         weights: The adapted weights, phi.
         prior: The weights before adaptation, theta.
+        gap: How far apart the support samples lie at the attacked site, once that is known.
     """
 
+    gap: Tensor | None = None
     task_axes: int
     order: Order
     weights: list[Tensor]
@@ -104,6 +106,11 @@ class Learner(ABC):
         loss = objective(self(x))
         self.adapt(loss if weight == 1 else weight * loss)
 
+    def samples(self, x: Inputs) -> Tensor:
+        """Return the support set at the site, for measuring its distances."""
+        with self.scratch_buffers():
+            return self.at_site(x)
+
     def ends(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the weights before and after, for a meta-objective such as Reptile's."""
         return self.prior, self.weights
@@ -129,9 +136,20 @@ class Rule(Settings):
     def updates(self) -> int:
         return self.steps * (1 if self.adversary is None else 2)
 
-    def adapt(self, learner: Learner, x: Inputs, objective: Objective) -> None:
-        """Minimise ``L(clean) + mu1 |phi - theta|^2 + mu2 L(attacked)`` on the support set."""
+    def adapt(
+        self, learner: Learner, x: Inputs, objective: Objective, on_queries: Adversary | None
+    ) -> None:
+        """Minimise ``L(clean) + mu1 |phi - theta|^2 + mu2 L(attacked)`` on the support set.
+
+        Args:
+            learner: What adapts.
+            x: The support inputs.
+            objective: The loss on them.
+            on_queries: The adversary that will attack the queries afterwards.
+        """
         learner.start(x, objective.y)
+        if GradientStep in (type(self.adversary), type(on_queries)):
+            learner.gap = gap(_flat(learner.samples(x).detach(), learner), objective.mask)
         for _ in range(self.steps):
             self._update(learner, x, objective, 1.0, self.prior_weight)
             if self.adversary is not None:
@@ -183,6 +201,8 @@ class Rule(Settings):
 def attacked(adversary: Adversary, learner: Learner, x: Inputs, objective: Objective) -> Inputs:
     """Return the inputs of the attacked pass. The shift is a constant to the meta-gradient."""
     clean = learner.at_site(x).detach()
+    if isinstance(adversary, GradientStep):
+        adversary, objective = partial(adversary, gap=learner.gap), objective.unsaturated()
 
     def gradient(flat: Tensor) -> Tensor:
         return learner.site_gradient(x, flat.reshape_as(clean), objective).reshape_as(flat)
@@ -191,6 +211,9 @@ def attacked(adversary: Adversary, learner: Learner, x: Inputs, objective: Objec
         if clean.ndim == learner.task_axes + 2:
             shift = adversary(partial(learner.site_gradient, x, objective=objective), clean)
         else:
-            flat = clean.reshape(*clean.shape[: learner.task_axes + 1], -1)
-            shift = adversary(gradient, flat).reshape_as(clean)
+            shift = adversary(gradient, _flat(clean, learner)).reshape_as(clean)
     return learner.altered(x, lambda value: value + shift)
+
+
+def _flat(samples: Tensor, learner: Learner) -> Tensor:
+    return samples.reshape(*samples.shape[: learner.task_axes + 1], -1)

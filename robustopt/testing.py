@@ -11,7 +11,7 @@ from robustopt._torch.borrowing import seeded
 from robustopt.adapter import AdversarialAdapter
 from robustopt.adversaries import Adversary
 from robustopt.algorithms.maml import MAML
-from robustopt.experiments.parts import Backbone, Sampler, look_up
+from robustopt.experiments.parts import Backbone, Sampler, look_up, suited
 from robustopt.tasks import Tasks
 
 
@@ -48,7 +48,7 @@ def check_sampler(sampler: Sampler, data: Any, tasks: int = 32) -> None:
         for role in "train", "validation", "test":
             if (source := getattr(split, role)) is None:
                 continue
-            drawn, again = (_under(seed, source, tasks) for seed in (1, 2))
+            drawn, again = (_under(seed, suited(source, data), tasks) for seed in (1, 2))
             assert len(drawn) == tasks, f"Asked for {tasks} {role} tasks, got {len(drawn)}."
             torch.testing.assert_close(vars(drawn), vars(again), msg="Draws must use rng alone.")
             items[role] = set()
@@ -68,7 +68,7 @@ def check_backbone(backbone: Backbone, sampler: Sampler, data: Any) -> None:
         model, other = (backbone.build(inputs, split.outputs) for _ in range(2))
         shared = {id(p) for p in model.parameters()} & {id(p) for p in other.parameters()}
         assert not shared, "build() must return a fresh model each time."
-        tasks = look_up(inputs, split.train(3, np.random.default_rng(0)))
+        tasks = look_up(inputs, suited(split.train, inputs)(3, np.random.default_rng(0)))
         AdversarialAdapter(MAML(model, 0.01), split.loss).backward(tasks)
     slopes = [weight.grad for weight in model.parameters() if weight.grad is not None]
     assert any(slope.any() for slope in slopes), "No parameter gets a meta-gradient."

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import robustopt as ro
-from reference import close, gradient, l2_ball, loop_loss, random_tasks, wasserstein
+from reference import close, gradient, l2_ball, loop_loss, random_tasks, slope, wasserstein
 
 pytestmark = pytest.mark.usefixtures("float64")
+PAPER = {"adversary": ro.Wasserstein(), "query_adversary": None}
 PATHS = ["loop", "stacked", "span"]
 ATTACKS = {
     "none": (None, None),
@@ -46,7 +47,7 @@ def test_meta_gradient_equals_a_learn2learn_loop(l2l, path, first_order, attack,
 
     for learner in maml, ro.MAML(maml.module, 0.3, first_order):
         robust = ro.AdversarialAdapter(
-            learner, F.cross_entropy, steps=3, adversary=adversary, path=path
+            learner, F.cross_entropy, steps=3, adversary=adversary, query_adversary=None, path=path
         )
         close(gradient(maml, lambda robust=robust: robust.backward(tasks)), expected)
 
@@ -55,7 +56,7 @@ def test_meta_gradient_equals_a_learn2learn_loop(l2l, path, first_order, attack,
 def test_prior_and_adversarial_weights_follow_equation_6(l2l, path):
     maml, tasks = l2l.algorithms.MAML(perceptron(), lr=0.3), random_tasks()
     robust = ro.AdversarialAdapter(
-        maml, F.cross_entropy, steps=3, prior_weight=0.4, adversarial_weight=0.6, path=path
+        maml, F.cross_entropy, steps=3, prior_weight=0.4, adversarial_weight=0.6, path=path, **PAPER
     )
     expected = gradient(maml, lambda: loop_loss(maml, tasks, 3, wasserstein, 0.4, 0.6).backward())
     close(gradient(maml, lambda: robust.backward(tasks)), expected)
@@ -70,8 +71,12 @@ def test_prior_and_adversarial_weights_follow_equation_6(l2l, path):
     settings=st.fixed_dictionaries(
         {
             "steps": st.integers(0, 3),
-            "adversary": st.sampled_from([None, ro.Wasserstein(), ro.NormBall()]),
-            "query_adversary": st.sampled_from([None, ro.Wasserstein(), ro.NormBall()]),
+            "adversary": st.sampled_from(
+                [None, ro.Wasserstein(), ro.NormBall(), ro.GradientStep()]
+            ),
+            "query_adversary": st.sampled_from(
+                [None, ro.Wasserstein(), ro.NormBall(), ro.GradientStep()]
+            ),
             "inner_radius": st.sampled_from([0, 0.1]),
         }
     ),
@@ -94,7 +99,7 @@ def test_padding_changes_nothing(path):
     unequal = [next(iter(random_tasks(1, s, q))) for s, q in [(2, 5), (6, 3), (3, 3)]]
     padded = ro.Tasks.pad(unequal)
     padded.support_x[~padded.support_mask] = torch.nan
-    robust = ro.AdversarialAdapter(maml, F.cross_entropy, steps=2, path=path)
+    robust = ro.AdversarialAdapter(maml, F.cross_entropy, steps=2, path=path, **PAPER)
 
     expected = gradient(maml, lambda: loop_loss(maml, unequal, 2, wasserstein).backward())
     close(gradient(maml, lambda: robust.backward(padded)), expected)
@@ -109,7 +114,7 @@ def test_own_loop_equals_the_batched_call():
         for support_x, support_y, query_x, query_y in tasks:
             learner = robust.clone()
             learner.adapt_to(support_x, support_y)
-            (F.cross_entropy(learner(query_x), query_y) / len(tasks)).backward()
+            (learner.meta_loss(query_x, query_y) / len(tasks)).backward()
 
     close(gradient(maml, own_loop), gradient(maml, lambda: robust.backward(tasks)))
 
@@ -125,7 +130,7 @@ def test_chunks_of_tasks_add_up_to_the_whole_batch():
 @pytest.mark.parametrize("path", PATHS)
 def test_runs_in_one_batch_are_independent(path):
     runs, tasks = ro.Runs(ro.MAML(perceptron(), lr) for lr in (0.1, 0.3)), random_tasks(6)
-    together = ro.AdversarialAdapter(runs, F.cross_entropy, steps=2, path=path)
+    together = ro.AdversarialAdapter(runs, F.cross_entropy, steps=2, path=path, **PAPER)
     alone = [
         gradient(run, lambda run=run, own=own: loop_loss(run, own, 2, wasserstein).backward())
         for run, own in zip(runs, (tasks[:3], tasks[3:]), strict=True)
@@ -207,3 +212,54 @@ def test_the_span_learner_stays_accurate_in_float32_on_degenerate_samples():
     model.float()
     rounded = gradient(model, lambda: robust.backward(tasks.map_inputs(torch.Tensor.float)))
     assert (rounded - exact).norm() < 1e-4 * exact.norm()
+
+
+def default_by_hand(model, x, y, support):
+    nearest = (torch.cdist(support, support) + 1e9 * torch.eye(len(support))).amin(1).mean()
+    return F.normalize(slope(model, x, y)) * (0.1 * x.norm(dim=1, keepdim=True)).clamp(
+        max=0.2 * nearest
+    )
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize("path", PATHS)
+def test_the_default_attacks_support_and_queries_by_a_step_of_set_length(l2l, path, offset):
+    maml = l2l.algorithms.MAML(perceptron(), 0.1)
+    unequal = [
+        next(iter(random_tasks(1, s, q).map_inputs(lambda x: x + offset)))
+        for s, q in [(2, 5), (6, 3), (3, 3)]
+    ]
+
+    def by_hand():
+        for x, y, query_x, query_y in unequal:
+            clone = maml.clone()
+            clone.adapt(F.cross_entropy(clone(x), y))
+            clone.adapt(F.cross_entropy(clone(x + default_by_hand(clone, x, y, x)), y))
+            both = query_x, query_x + default_by_hand(clone, query_x, query_y, x)
+            (sum(F.cross_entropy(clone(each), query_y) for each in both) / 6).backward()
+
+    robust = ro.AdversarialAdapter(maml, F.cross_entropy, path=path)
+    close(gradient(maml, lambda: robust.backward(ro.Tasks.pad(unequal))), gradient(maml, by_hand))
+
+
+@pytest.mark.parametrize(
+    "loss", [F.cross_entropy, lambda out, y: F.nll_loss(out.log_softmax(1), y)]
+)
+@pytest.mark.parametrize("scale", [1e-4, 1.0, 1e4])
+@pytest.mark.parametrize("margin", [1, 30, 1000])
+@pytest.mark.parametrize("path", ["loop", "stacked"])
+def test_the_default_step_fades_neither_with_confidence_nor_with_scale(path, margin, scale, loss):
+    model = nn.Linear(2, 2, bias=False).float()
+    model.weight.data = torch.tensor([[1.0, 0], [-1, 0]]).float() * margin / scale
+    x, y = scale * torch.tensor([[[1.0, 0], [-1, 0]]]).float(), torch.tensor([[0, 1]])
+    robust = ro.AdversarialAdapter(ro.MAML(model, 0), loss, path=path)
+    outputs = robust.predict(ro.Tasks(x, y, x, y), attack=robust.adversary)
+    torch.testing.assert_close(outputs[0, :, 0], torch.tensor([0.9, -0.9]).float() * margin)
+
+
+def test_without_an_adversary_the_queries_are_left_alone_too(l2l):
+    maml, tasks = l2l.algorithms.MAML(perceptron(), 0.3), random_tasks()
+    close(
+        ro.AdversarialAdapter(maml, F.cross_entropy, adversary=None).meta_loss(tasks),
+        loop_loss(maml, tasks, 1),
+    )

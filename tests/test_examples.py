@@ -35,10 +35,10 @@ def test_the_learn2learn_script_learns(l2l, example, version):
     assert min(losses[1:]) < 0.8 * losses[0]
 
 
-def test_wrapping_the_learn2learn_script_changes_four_lines(root):
+def test_wrapping_the_learn2learn_script_changes_five_lines(root):
     texts = [(root / f"examples/learn2learn_{v}.py").read_text() for v in ("before", "after")]
     changes = difflib.ndiff(*map(str.splitlines, texts))
-    assert sum(line.startswith("- ") for line in changes) == 4
+    assert sum(line.startswith("- ") for line in changes) == 5
 
 
 def test_reptile_learns_sine_waves(example):
@@ -49,7 +49,7 @@ def test_reptile_learns_sine_waves(example):
 def test_the_cora_example_prints_its_five_rows(data_folder, example):
     rows = json.loads(example("meta_sgc_cora.py", "--steps", "1", "--json"))["results"]
     assert [row["method"] for row in rows][::2] == ["untrained", "adversarial", "robust"]
-    assert rows[-1]["accuracy"] > 75
+    assert rows[-1]["accuracy"] > 75 > rows[-1]["more"]["l2 attack=0.05"]["mean"]
 
 
 def test_omniglot_is_above_chance_after_a_few_steps(data_folder, example):

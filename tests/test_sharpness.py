@@ -214,3 +214,12 @@ def test_it_works_alone_in_a_higher_loop():
     plain = ro.AdversarialAdapter(ro.MAML(twin, 0.3), F.cross_entropy, adversary=None)
     always(twin, direction="meta-gradient").step(lambda: plain.backward(tasks))
     close(vector(model.parameters()), vector(twin.parameters()))
+
+
+def test_by_default_each_parameter_moves_in_units_of_its_own_norm():
+    a, b = nn.Parameter(torch.tensor([3.0, 4.0])), nn.Parameter(torch.tensor([12.0]))
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD([a, b], 0), probability=1)
+    for _ in optimizer.replay([0]):
+        shifted = torch.cat([a, b]).detach()
+        (a[0] + b[0]).backward()
+    close(shifted, torch.tensor([3 + 0.1 * 25 / 13, 4, 12 + 0.1 * 144 / 13]))

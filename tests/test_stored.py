@@ -24,3 +24,21 @@ def test_a_checkpoint_of_format_1_resumes(root, tmp_path):
     history = config.replace(training=config.training.replace(steps=4)).run().history["robust"]
     assert [row["step"] for row in history] == [0, 2, 4]
     assert history[1]["loss"] == pytest.approx(0.6131375)
+
+
+def test_a_run_of_format_1_goes_on_with_the_defaults_that_it_began_with(root, tmp_path):
+    config = ro.Config.load(root / "tests/stored/run-1/job.yaml")
+    output = shutil.copytree(root / "tests/stored/run-1", tmp_path / "run")
+    for steps in 4, 12:
+        longer = config.replace(training=config.training.replace(steps=steps))
+        resumed = longer.replace(output=output).run()
+    spelled_out = longer.replace(
+        adaptation={"adversary": "wasserstein", "query_adversary": None},
+        sharpness={"radius": 0.05, "probability": 0.01},
+    ).run()
+    losses = [
+        [row["loss"] for row in run.history["robust"][1:]]
+        for run in (resumed, spelled_out, longer.run())
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0] != pytest.approx(losses[2], rel=1e-3)

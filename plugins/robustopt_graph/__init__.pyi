@@ -26,3 +26,4 @@ from .graph import as_graph as as_graph
 from .options import columns_option as columns_option
 from .options import edge_options as edge_options
 from .prototypes import ProtoMAML as ProtoMAML
+from .walks import WalkEpisodes as WalkEpisodes

@@ -29,7 +29,11 @@ def robustopt_backbones() -> dict[str, Callable[..., Any]]:
 
 @ro.hookimpl
 def robustopt_samplers() -> dict[str, Callable[..., Any]]:
-    return {"episodes": graph.Episodes, "far-episodes": graph.FarEpisodes}
+    return {
+        "episodes": graph.Episodes,
+        "far-episodes": graph.FarEpisodes,
+        "walk-episodes": graph.WalkEpisodes,
+    }
 
 
 @ro.hookimpl

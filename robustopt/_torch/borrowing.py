@@ -15,7 +15,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 T = TypeVar("T")
 
 
-class Lender:
+class Observer:
+    """A global hook of our own, which a batched pass may skip."""
+
+
+class Lender(Observer):
     """Gives modules in training mode copies of their buffers, and remembers the originals."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from torch.nn.modules import module as registry
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from robustopt._torch.borrowing import Lender
+from robustopt._torch.borrowing import Observer
 from robustopt._torch.cloning import clone_module
 from robustopt._torch.watching import PLAIN, Refusal
 
@@ -72,7 +72,7 @@ def has_global_hooks() -> bool:
         registry._global_forward_hooks
         or registry._global_backward_hooks
         or registry._global_backward_pre_hooks
-        or not all(isinstance(hook, Lender) for hook in before)
+        or not all(isinstance(hook, Observer) for hook in before)
     )
 
 

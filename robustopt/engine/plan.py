@@ -68,8 +68,11 @@ class Job(NamedTuple):
     def is_training(self) -> bool:
         return not self.outputs and self.loss is None
 
-    def on_queries(self, rule: Rule) -> Adversary | None:
-        return rule.query_adversary if self.is_training else self.attack
+    def on_queries(self, rule: Rule, objective: Any) -> Adversary | None:
+        """Return what attacks the queries. A meta-objective of a learner's own reads none."""
+        if not self.is_training:
+            return self.attack
+        return None if objective else rule.query_adversary
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ class Planner:
         subject, descent = _subject(descents, surveys, tasks), descents[0]
         runs = [Run(s.tensors, dict(d.rates)) for d, s in zip(descents, surveys, strict=True)]
         rule, objective = self._rule, self._runs[0].objective if job.is_training else None
-        both = rule.adversary, None if objective else job.on_queries(rule)
+        both = rule.adversary, job.on_queries(rule, objective)
         adversaries = [adversary for adversary in both if adversary is not None]
         found: dict[Any, Any] = {}
 

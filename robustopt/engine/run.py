@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from robustopt._torch.devices import keep_freed_memory
 from robustopt._torch.recorder import is_autocast
 from robustopt._torch.trees import tree_map, tree_map_only
+from robustopt._torch.witness import show
+from robustopt.adversaries import Adversary
 from robustopt.engine.chunking import chunks
 from robustopt.engine.costs import chunk_size
 from robustopt.engine.plan import Job, Kind, Plan, Planner
@@ -43,6 +45,7 @@ class Engine:
     def plans(self, tasks: AnyTasks, job: Job) -> list[Plan]:
         if not len(tasks) or len(tasks) % len(self.runs):
             raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self.runs)} run(s).")
+        show(*vars(tasks).values() if isinstance(tasks, Tasks) else tasks)
         for run in self.runs:
             if run.is_lazy:
                 run.materialise(next(iter(tasks))[0])
@@ -74,11 +77,12 @@ class Engine:
 
     def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Any]:
         each, mask = len(tasks) // len(self.runs), getattr(tasks, "query_mask", None)
+        on_queries = self._on_queries(job)
         for index, (support_x, support_y, x, y) in enumerate(tasks):
             run = self.runs[index // each]
             learner = run.open(job.order, self.rule)
             with run.kernels():
-                self.rule.adapt(learner, support_x, Objective(self.loss, support_y))
+                self.rule.adapt(learner, support_x, Objective(self.loss, support_y), on_queries)
             result = self._result(learner, lambda x=x: x, Objective(job.loss or self.loss, y), job)
             if job.outputs:
                 real = None if mask is None else mask[index, None]
@@ -102,14 +106,17 @@ class Engine:
         sets = (tasks.support_y, tasks.support_mask), (tasks.query_y, tasks.query_mask)
         objectives = [c.bind(plan.found[c], *s) for c, s in zip(plan.criteria, sets, strict=False)]
         support = learner.support(_without_padding(tasks.support_x, tasks.support_mask))
-        self.rule.adapt(learner, support, objectives[0])
+        self.rule.adapt(learner, support, objectives[0], self._on_queries(job))
         x, mask = tasks.query_x, tasks.query_mask
         queries = partial(
-            learner.query, _without_padding(x, mask), job.on_queries(self.rule) is not None
+            learner.query, _without_padding(x, mask), self._on_queries(job) is not None
         )
         result = self._result(learner, queries, objectives[-1], job)
         learner.write_buffers()
         return _without_padding(result, mask) if job.outputs else result
+
+    def _on_queries(self, job: Job) -> Adversary | None:
+        return job.on_queries(self.rule, self.runs[0].objective)
 
     def _result(
         self, learner: Learner, queries: Callable[..., Inputs], objective: Objective, job: Job

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robustopt._torch.trees import tree_map_only
+from robustopt._torch.witness import show
 from robustopt.algorithms.descent import Order
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
@@ -45,10 +46,11 @@ class TaskLearner:
             x: The model's input, a tuple of its positional inputs or a dict of its keywords.
             y: The targets.
         """
+        show(x, y)
         learner, tracked = self.opened(x), torch.is_grad_enabled()
         if tracked:
             with self._wrapped.kernels():
-                self._rule.adapt(learner, x, Objective(self._loss, y))
+                self._rule.adapt(learner, x, Objective(self._loss, y), self._rule.query_adversary)
             return self
         with inner_gradients():
             learner.release()

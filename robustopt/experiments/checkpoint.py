@@ -7,9 +7,19 @@ from typing import Any
 
 import torch
 
+from robustopt import adversaries
+from robustopt.adapter import AdversarialAdapter
 from robustopt.experiments.files import atomic_write
+from robustopt.extension.settings import Settings
+from robustopt.sharpness import SharpnessMetaOptimizer
 
-FORMAT = 1
+FORMAT = 2
+
+_DEFAULTS_OF_FORMAT_1 = {
+    "adaptation": {"adversary": {"name": "Wasserstein"}, "query_adversary": None},
+    "sharpness": {"radius": 0.05, "probability": 0.01, "direction": "first-order"},
+}
+_SHARPNESS = "radius", "share", "probability", "direction", "adaptive"
 
 
 def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
@@ -26,7 +36,7 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
             version, before = saved["format"], saved["settings"]
         except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, TypeError):
             raise ValueError(f"{path} is truncated or is not a checkpoint. {remedy}") from None
-    if version != FORMAT:
+    if version not in (1, FORMAT):
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
     # A setting that only one side knows comes from another release, and is no reason to refuse.
     both = settings.keys() & before.keys()
@@ -34,7 +44,37 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
     if changed:
         details = "; ".join(f"{k} was {before[k]}, is now {settings[k]}" for k in sorted(changed))
         raise ValueError(f"{path} was saved with other settings: {details}. {remedy}")
-    return saved["state"]
+    return {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
+
+
+def defaults(adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer) -> dict[str, Any]:
+    """Return, as plain values, the wrappers' settings that were left to their defaults."""
+
+    def plain(value: Any) -> Any:
+        return (
+            {"name": type(value).__name__, **dict(value)} if isinstance(value, Settings) else value
+        )
+
+    given = getattr(optimizer, "given", _SHARPNESS)
+    return {
+        "adaptation": {k: plain(v) for k, v in adapter.settings.items() if k not in adapter.given},
+        "sharpness": {key: getattr(optimizer, key) for key in _SHARPNESS if key not in given},
+    }
+
+
+def restore_defaults(
+    saved: dict[str, Any], adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer
+) -> None:
+    """Give the wrappers the defaults that a run began with, wherever they still have defaults."""
+    for wrapper, section in (adapter, "adaptation"), (optimizer, "sharpness"):
+        given = getattr(wrapper, "given", _SHARPNESS)
+        for key, value in saved[section].items():
+            if key not in given:
+                if isinstance(value, dict):
+                    fields = dict(value)
+                    value = getattr(adversaries, fields.pop("name"))(**fields)
+                setattr(wrapper, key, value)
+        vars(wrapper)["given"] = given
 
 
 def _placeless(setting: str) -> str:

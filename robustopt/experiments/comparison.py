@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from robustopt.algorithms.runs import Runs
 from robustopt.experiments.evaluation import headline, score
 from robustopt.experiments.measures import Measure, takes_indices
 from robustopt.experiments.methods import Method
-from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up
+from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up, suited
 from robustopt.experiments.report import Report
 from robustopt.experiments.training import meta_train
 from robustopt.sharpness import SharpnessMetaOptimizer
@@ -103,9 +104,12 @@ class _Experiment:
         rank, processes = rank_and_size()
         if training.tasks % processes:
             raise ValueError(f"tasks={training.tasks} cannot be shared by {processes} processes.")
-        runs = Runs(self._learner(method, index) for index in range(len(self.splits)))
-        adapters = [AdversarialAdapter(run, loss, **method.adaptation) for run in runs]
-        adam = torch.optim.Adam(runs.parameter_groups(), lr=training.lr, fused=True)
+        trained = self.splits[:1] if all(split.shared for split in self.splits) else self.splits
+        runs = Runs(self._learner(method, index) for index in range(len(trained)))
+        together = AdversarialAdapter(runs, loss, **method.adaptation)
+        adam = torch.optim.AdamW(
+            runs.parameter_groups(), training.lr, weight_decay=training.weight_decay, fused=True
+        )
         sharpness = {"seed": self.seed, **method.sharpness}
         optimizer = SharpnessMetaOptimizer(
             adam, per_group=True, distributed=processes > 1, **sharpness
@@ -114,22 +118,27 @@ class _Experiment:
         def draw(step: int) -> Tasks:
             batches = [
                 self._draw(split.train, training.tasks, _TRAIN, index, step)
-                for index, split in enumerate(self.splits)
+                for index, split in enumerate(trained)
             ]
             mine = [batch[rank::processes] for batch in batches] if processes > 1 else batches
             torch.manual_seed(self._seed(_NOISE, step, rank))
             return self._ready(Tasks.cat(mine))
 
+        @cache
+        def adapters() -> list[AdversarialAdapter]:
+            # They are built late, because a resumed run brings its own settings.
+            return [AdversarialAdapter(run, loss, **together.settings) for run in runs]
+
         def validate() -> Sequence[float]:
             ((name, measure),) = self.headline().items()
             measure, sign = (method.selection, 1) if method.selection else (measure, _SIGNS[name])
-            scores = self.score(adapters, _VALIDATION, training.validation_tasks, measure)
+            scores = self.score(adapters(), _VALIDATION, training.validation_tasks, measure)
             return list(sign * scores.mean(axis=1))
 
         selects = training.steps and all(split.validation for split in self.splits)
         with seeded(self.seed):
             history = meta_train(
-                AdversarialAdapter(runs, loss, **method.adaptation),
+                together,
                 optimizer,
                 draw,
                 steps=training.steps,
@@ -139,14 +148,14 @@ class _Experiment:
                 settings=settings,
                 label=label,
             )
-        return adapters, history
+        return adapters() * (len(self.splits) // len(trained)), history
 
     def score(
         self, adapters: Sequence[AdversarialAdapter], stream: int, count: int, measure: Measure
     ) -> np.ndarray:
         """Return the ``[splits, count]`` scores on the validation or the test tasks."""
         rows, ready = [], (lambda tasks: tasks) if takes_indices(measure) else self._ready
-        for index, (adapter, split) in enumerate(zip(adapters, self.splits, strict=True)):
+        for index, (adapter, split) in enumerate(zip(adapters, self.splits, strict=False)):
             source = split.test if stream == _TEST else split.validation
             assert source is not None
             tasks = self._draw(source, count, stream, index)
@@ -172,7 +181,7 @@ class _Experiment:
             return method.learner(model).to(self.device)
 
     def _draw(self, source: Source, count: int, *keys: int) -> Tasks:
-        return source(count, _stream(self.seed, *keys))
+        return suited(source, self.inputs)(count, _stream(self.seed, *keys))
 
     def _ready(self, tasks: Tasks) -> Tasks:
         if isinstance(self.inputs, Tensor):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import pydantic
 import yaml
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from robustopt._torch.devices import available
 from robustopt.adapter import AdversarialAdapter
@@ -16,6 +16,7 @@ from robustopt.experiments.comparison import compare
 from robustopt.experiments.measures import Measure
 from robustopt.experiments.methods import Method
 from robustopt.experiments.report import Report
+from robustopt.experiments.robustness import AttackedAccuracy
 from robustopt.experiments.training import Training
 from robustopt.extension.discovery import hint, registry
 from robustopt.extension.settings import Settings, check_keys, explain
@@ -46,6 +47,7 @@ class Config(Settings):
         training: The schedule.
         methods: Which of the rows ``untrained``, ``plain``, ``adversarial``, ``sharpness`` and
             ``robust`` to run; by default, all. ``plain`` prints as ``meta-<backbone>``.
+        attacks: Also report accuracy under ℓ2 attacks of these shares of each query's norm.
         episodes: Test tasks for each split.
         seed: Decides everything random.
         device: Where to compute.
@@ -60,6 +62,7 @@ class Config(Settings):
     sharpness: Section = {}  # noqa: RUF012
     training: Training = Training()
     methods: Annotated[list[str], pydantic.Field(min_length=1)] | None = None
+    attacks: list[PositiveFloat] = []  # noqa: RUF012
     episodes: PositiveInt = 200
     seed: NonNegativeInt = 0
     device: str = "cpu"
@@ -89,7 +92,7 @@ class Config(Settings):
         """Return the chosen methods by their printed names."""
         adaptation = dict(self.adaptation)
         for key in ("adversary", "query_adversary"):
-            if adaptation.get(key) is not None:
+            if adaptation.get(key) not in (None, "same"):
                 adaptation[key] = build("adversaries", adaptation[key])
         own = {"optimizer", "per_group", "distributed"}
         method = Method(
@@ -109,11 +112,12 @@ class Config(Settings):
     def run(self, measures: dict[str, Measure] | None = None, progress: bool = True) -> Report:
         """Run the experiment. Every setting is checked before the data is read."""
         parts = build("backbones", self.backbone), build("samplers", self.sampler), self.rows()
+        attacked = {f"l2 attack={r}": AttackedAccuracy(radius=r) for r in self.attacks}
         return compare(
             build("datasets", self.dataset),
             *parts,
             episodes=self.episodes,
-            measures=measures,
+            measures={**attacked, **(measures or {})},
             seed=self.seed,
             device=self.device,
             output=self.output,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robustopt.objectives import Loss
 from robustopt.tasks import Tasks
 
-Source = Callable[[int, Generator], Tasks]
+Source = Callable[..., Tasks]
 """``source(count, rng)`` draws tasks. It takes all its randomness from ``rng``."""
 
 
@@ -26,6 +26,8 @@ class Split:
         test: Tasks for the result.
         outputs: Width of the model's output, such as the number of ways.
         loss: The loss of a task.
+        shared: If all splits say so, one model is trained, on the first, and tested on each.
+            That suits training tasks that read no label.
     """
 
     train: Source
@@ -33,6 +35,7 @@ class Split:
     test: Source
     outputs: int
     loss: Loss = F.cross_entropy
+    shared: bool = False
 
 
 class Sampler(Protocol):
@@ -52,6 +55,11 @@ class Backbone(Protocol):
 
     def build(self, inputs: Any, outputs: int) -> nn.Module:
         """Return a fresh model for what `prepare` returned."""
+
+
+def suited(source: Source, inputs: Any) -> Source:
+    """Return the source of indices behind one that holds inputs, if a backbone has its own."""
+    return source if inputs is None else getattr(source, "indices", source)
 
 
 def look_up(inputs: Any, tasks: Tasks, buffers: dict[Any, Tensor] | None = None) -> Tasks:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+_SIDE_BY_SIDE = 4
+"""More measures than this get a table each."""
+
 
 def interval(scores: ArrayLike) -> tuple[float, float | None]:
     """Return the mean of ``[splits, episodes]`` scores and half its 95% t-interval.
@@ -63,22 +66,46 @@ class Report:
         return json.dumps({"results": self.results()})
 
     def __str__(self) -> str:
-        baseline, blocks = next(iter(self.scores)), []
-        for measure in self.measures:
-            methods = [method for method, scores in self.scores.items() if measure in scores]
-            found = {method: self._summary(method, measure, "mean") for method in methods}
-            digits = 2 if max(abs(each["mean"]) for each in found.values()) > 5 else 4
-            rows = [("method", measure, f"gain over {methods[0]}", "range over splits")]
-            for method, each in found.items():
-                gain = _cell(each["gain"], each["gain_ci95"], f"+.{digits}f")
-                spread = "{1:.{0}f} to {2:.{0}f}".format(digits - 1, *each["range"])
-                mean = _cell(each["mean"], each["ci95"], f".{digits}f")
-                rows.append((method, mean, "" if method == methods[0] else gain, spread))
-            blocks.append(_aligned(rows))
-        splits, episodes = self.scores[baseline][self.measures[0]].shape
+        baseline, measures = next(iter(self.scores)), self.measures
+        splits, episodes = self.scores[baseline][measures[0]].shape
         over = "splits" if splits > 1 else "episodes"
         note = f"{splits} split(s) of {episodes} paired episodes; 95% intervals over the {over}."
-        return "\n\n".join([*blocks, note])
+        complete = all(len(scores) == len(measures) for scores in self.scores.values())
+        if not (complete and 1 < len(measures) <= _SIDE_BY_SIDE):
+            return "\n\n".join([*(_aligned(self._rows(name)) for name in measures), note])
+        columns = [self._rows(name) for name in measures]
+        rows = [("method", *measures)] + [
+            (cells[0][0], *(f"{mean} ({gain})" if gain else mean for _, mean, gain, _ in cells))
+            for cells in list(zip(*columns, strict=True))[1:]
+        ]
+        note += f" Brackets hold the gain over {baseline}."
+        return "\n\n".join(filter(None, [_aligned(rows), note, self._conclusion()]))
+
+    def _rows(self, measure: str) -> list[tuple[str, ...]]:
+        methods = [method for method, scores in self.scores.items() if measure in scores]
+        found = {method: self._summary(method, measure, "mean") for method in methods}
+        digits = 2 if max(abs(each["mean"]) for each in found.values()) > 5 else 4
+        rows: list[tuple[str, ...]] = [
+            ("method", measure, f"gain over {methods[0]}", "range over splits")
+        ]
+        for method, each in found.items():
+            gain = _cell(each["gain"], each["gain_ci95"], f"+.{digits}f")
+            spread = "{1:.{0}f} to {2:.{0}f}".format(digits - 1, *each["range"])
+            mean = _cell(each["mean"], each["ci95"], f".{digits}f")
+            rows.append((method, mean, "" if method == methods[0] else gain, spread))
+        return rows
+
+    def _conclusion(self) -> str:
+        """Say how the last method stands to the first that was trained."""
+        *others, last = self.scores
+        if not others:
+            return ""
+        rival, parts = next((name for name in others if name != "untrained"), others[0]), []
+        for measure in self.measures:
+            gain, half = interval(self.scores[last][measure] - self.scores[rival][measure])
+            side = f"{abs(gain):.3g} {'higher' if gain > 0 else 'lower'}"
+            parts.append(f"{side if abs(gain) > (half or 0) else 'level'} on {measure}")
+        return f"Beside {rival}, {last} is {', '.join(parts[:-1])} and {parts[-1]}."
 
     def _summary(self, method: str, measure: str, key: str) -> dict[str, Any]:
         scores = self.scores[method][measure]

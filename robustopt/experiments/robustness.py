@@ -19,7 +19,10 @@ from robustopt.tasks import Tasks
 
 
 class AttackedAccuracy(Settings):
-    """The share of queries that are right when clean and after every start of a `NormBall` attack.
+    """The share of queries that are right when clean and after every attack in a ball.
+
+    The attacks are projected ascent on the adapted model, from several starts, and one that needs
+    no gradient of it: the worst shift for the classifier by the nearest class mean.
 
     Attributes:
         radius: Size of the attack.
@@ -42,6 +45,11 @@ class AttackedAccuracy(Settings):
         right = adapter.predict(tasks).argmax(-1) == tasks.query_y
         for attack in [ball] + [ball.replace(random_start=True)] * self.restarts:
             outputs = adapter.predict(tasks, attack=attack, attack_loss=margin_loss)
+            right &= outputs.argmax(-1) == tasks.query_y
+        if adapter.attack_layer is None and isinstance(x := tasks.query_x, Tensor):
+            slope = _towards_a_rival(tasks)
+            shift = ball.replace(steps=1, step_size=1.0)(lambda _: slope, x.detach().flatten(2))
+            outputs = adapter.predict(replace(tasks, query_x=x + shift.view_as(x)))
             right &= outputs.argmax(-1) == tasks.query_y
         return percent(right, tasks)
 
@@ -134,6 +142,21 @@ def robustness_measures(shots: int = 1) -> dict[str, Measure]:
             yield "sharpness", radius, Sharpness(radius=radius)
 
     return {f"{curve}={size}": measure for curve, size, measure in curves()}
+
+
+def _towards_a_rival(tasks: Tasks) -> Tensor:
+    """Return, for each query, the way from its class's mean to the nearest other one."""
+    support, x, y = tasks.support_x.detach(), tasks.query_x.detach(), tasks.query_y.clamp_min(0)
+    if support.shape[2:] != x.shape[2:]:
+        return torch.zeros_like(x).flatten(2)
+    classes = torch.arange(max(int(tasks.support_y.max()), int(y.max())) + 1, device=y.device)
+    members = tasks.support_y[:, None] == classes[:, None]
+    if tasks.support_mask is not None:
+        members &= tasks.support_mask[:, None]
+    means = F.normalize(members.to(x.dtype), p=1, dim=2) @ support.flatten(2).nan_to_num()
+    barred = (y[..., None] == classes) | ~members.any(2)[:, None]
+    rivals = torch.cdist(x.flatten(2), means).masked_fill(barred, math.inf).argmin(2)
+    return (F.one_hot(rivals, len(classes)) - F.one_hot(y, len(classes))).to(x.dtype) @ means
 
 
 def margin_loss(outputs: Tensor, y: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from tqdm import tqdm
 
 from robustopt._torch.distributed import rank_and_size
@@ -31,6 +31,7 @@ class Training(Settings):
         steps: Number of meta-updates.
         tasks: Tasks in each update, for each split.
         lr: Adam's learning rate.
+        weight_decay: Its decoupled weight decay, as in AdamW.
         validate_every: Steps between validations, checkpoints and rows of the log.
         validation_tasks: Tasks in each validation, for each split.
     """
@@ -38,6 +39,7 @@ class Training(Settings):
     steps: NonNegativeInt = 200
     tasks: PositiveInt = 5
     lr: PositiveFloat = 0.003
+    weight_decay: NonNegativeFloat = 0.0
     validate_every: PositiveInt = 25
     validation_tasks: PositiveInt = 100
 
@@ -64,7 +66,8 @@ def meta_train(
         steps: Number of updates.
         validate: Returns a score for each run; higher is better.
         validate_every: Steps between validations, checkpoints and rows of the log.
-        output: A folder for ``checkpoint.pt`` and ``metrics.csv``. A run found there is resumed.
+        output: A folder for ``checkpoint.pt`` and ``metrics.csv``. A run found there is resumed,
+            and the settings that the wrappers were not given become those that it began with.
         settings: What a resumed run must have in common with the saved one.
         label: Names the progress bar; without one there is no bar.
 
@@ -84,6 +87,7 @@ def meta_train(
         learner.load_state_dict(saved["learner"])
         optimizer.load_state_dict(saved["optimizer"])
         torch.set_rng_state(saved["random"])
+        checkpoint.restore_defaults(saved["defaults"], adapter, optimizer)
 
     def review(step: int, loss: float | None) -> None:
         scores = [] if validate is None else [float(score) for score in validate()]
@@ -95,6 +99,7 @@ def meta_train(
         if file is not None and leader:
             state = {"learner": learner.state_dict(), "optimizer": optimizer.state_dict()}
             state.update(best=best, history=history, random=torch.get_rng_state())
+            state.update(defaults=checkpoint.defaults(adapter, optimizer))
             checkpoint.save(file, settings or {}, state)
             _write_log(file.with_name("metrics.csv"), history)
 

@@ -27,6 +27,17 @@ class Settings(pydantic.BaseModel):
         return values
 
 
+class Defaulted:
+    """Knows which keywords of its constructor were given, and which were left to their defaults."""
+
+    given: set[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        vars(made)["given"] = set(kwargs)
+        return made
+
+
 def check_keys(given: Iterable[Any], known: Collection[str]) -> None:
     """Refuse an unknown key, naming the nearest known one."""
     for key in given:

@@ -73,6 +73,10 @@ class SpanLearner(StackedLearner):
         self.state[self._name] = _Offset(adapted, known={"offset": offset})
         return super().query(inside, attacked)
 
+    def samples(self, x: Feed) -> Tensor:
+        # The coordinates hold equal samples a rounding error's square root apart.
+        return self._samples if self._attacked else super().samples(x)
+
     def _begin(self, name: str, prior: Tensor) -> Any:
         assert self.layout.entry is not None
         return None if name == self.layout.entry[0] else super()._begin(name, prior)

@@ -20,13 +20,17 @@ class ClassSplit(NamedTuple):
 def class_splits(
     classes: Sequence[Any],
     ways: int,
+    usual: int,
     train: Sequence[Any] | None,
     validation: Choice,
     test: Choice,
     most: int,
     rng: Generator,
 ) -> list[ClassSplit]:
-    """Hold out every set of test classes in turn, or ``most`` random ones if there are more."""
+    """Hold out every set of test classes in turn, or ``most`` random ones if there are more.
+
+    Where their number is not given, ``usual`` classes go to the test, and as many to validation.
+    """
     given = {"train": train, "validation": validation, "test": test}
     fixed = {role: list(found) for role, found in given.items() if isinstance(found, Sequence)}
     _check(fixed, classes)
@@ -34,20 +38,20 @@ def class_splits(
     if "test" in fixed:
         tests = [fixed["test"]]
     else:
-        tests = _subsets(free, test if isinstance(test, int) else ways, most, rng)
+        tests = _subsets(free, test if isinstance(test, int) else usual, most, rng)
 
     splits = []
     for held_out in tests or [[]]:
         rest = [free[i] for i in rng.permutation(len(free)) if free[i] not in held_out]
         room = len(rest) - (0 if "train" in fixed else ways)
-        count = validation if isinstance(validation, int) else ways if room >= ways else 0
+        count = validation if isinstance(validation, int) else usual if room >= usual else 0
         count = 0 if "validation" in fixed else count
         checking = fixed.get("validation", rest[:count])
         splits.append(ClassSplit(fixed.get("train", rest[count:]), checking, held_out))
     for role, found in splits[0]._asdict().items():
         if len(found) < ways and (found or role != "validation"):
             raise ValueError(
-                f"{ways}-way tasks need {ways} {role} classes, but the graph's {len(classes)} "
+                f"{ways}-way tasks need {ways} {role} classes, but the data's {len(classes)} "
                 f"classes leave {len(found)}. Lower `ways`, or hold out fewer classes."
             )
     return splits
