@@ -12,6 +12,8 @@ import robustopt as ro
 import robustopt_graph as graph
 import sugrl
 from cells import shown
+from robustopt_graph.fewshot.model import FewShotModel
+from robustopt_graph.fewshot.prior import train_prior
 from timing import table
 
 GRAPHS = {
@@ -55,10 +57,14 @@ def measure(name, episodes):
     smoothed = {depth: graph.Smoothed(hops=depth).prepare(whole) for depth in DEPTHS}
     with ro.seeded(0):
         encoded = sugrl.embed(data)
+    start = time.perf_counter()
+    views = graph.HopMix().prepare(whole)
+    preparing = time.perf_counter() - start
     for split in sampler.class_splits(whole, rng):
-        start = time.perf_counter()
-        model = graph.fit(whole.without(split.test))
-        found["fit"].append(time.perf_counter() - start)
+        # This is what `fit` does, but the views read no label, so the splits share them.
+        start, known = time.perf_counter(), whole.without(split.test)
+        model = FewShotModel(known, views, train_prior(known, views, seed=0))
+        found["fit"].append(preparing + time.perf_counter() - start)
         for shots in 1, 5:
             tasks = sampler.replace(shots=shots).source(whole, split.test)(episodes, rng)
             found[shots, "default"].append(predicted(model, tasks))

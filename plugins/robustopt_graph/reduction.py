@@ -1,65 +1,90 @@
 """Brings features of any kind, or the links alone, to a few dense columns. It reads no label."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 import torch
-from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from robustopt_graph.graph import Graph, Matrix
-from robustopt_graph.propagation import as_tensor
+from robustopt_graph.propagation import as_tensor, with_values
 
 _SAMPLE = 50_000
-"""Directions are estimated from at most this many nodes."""
+"""Weights and directions are estimated from at most this many nodes."""
+_DENSE = 0.3
+"""Features whose columns have this mean share are not sparse at all. A Gaussian has 0.39."""
+_KNEE = 0.08
+"""In sparse features, an entry of this share of its row's length is halved."""
+_FLOOR = 0.7
+"""In sparse features, no unit is below this share of the median, or noise would be magnified."""
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """Weighs features, so that no column's unit matters, and keeps their leading directions.
+    """Weighs features by their columns' moments, and keeps their leading directions.
 
-    Features that are mostly zero count as words: TF-IDF, with each node scaled to unit length.
-    Others are standardised.
+    One formula serves words and measurements, and it is continuous in the values. With ``d`` an
+    entry's distance from its column's mean::
+
+        unit  = E d^3 / E d^2
+        share = E d^2 / unit^2
+        u     = x / unit
+        z     = (1 - log share) u^3 / (u^2 + (knee |u_row|)^2)
+
+    Rows of ``z`` are then centred and brought to unit length. For a rare word the unit is 1 and
+    the share is its document frequency, which gives TF-IDF; Gaussian columns are standardised.
+    The knee, and a floor under the units, grow from zero as the mean share falls. So the units of
+    dense columns never matter, and in sparse features faint entries count for little.
 
     Attributes:
-        scale: Multiplies each column.
-        centre: Taken from dense features first; None for words.
-        basis: The directions times ``scale``, ``[features, width]``.
+        scale: One over each column's unit.
+        rarity: Each column's soft inverse document frequency.
+        mean: Each column's mean, in its unit.
+        knee: The share of a row's length under which its entries fade.
+        basis: The directions, ``[features, width]``.
     """
 
     scale: Tensor
-    centre: Tensor | None
+    rarity: Tensor
+    mean: Tensor
+    knee: float
     basis: Tensor
 
     @classmethod
     def fit(cls, x: Matrix, width: int) -> "Reduction":
         """Fit to what `features_of` returns."""
         sample = x[_some(x.shape[0])] if x.shape[0] > _SAMPLE else x
-        if not isinstance(x, np.ndarray):
-            used = np.bincount(x.indices, minlength=x.shape[1])
-            typical = np.bincount(x.indices, abs(x.data), x.shape[1]) / np.maximum(used, 1)
-            rarity = 1 + np.log((1 + x.shape[0]) / (1 + used))
-            scale, centre = _ratio(rarity, typical), None
-            weighted = normalize(sp.csr_array(sample * scale))
-        else:
-            scale = _ratio(1, sample.std(0, dtype=np.float64))
-            centre = torch.tensor(sample.mean(0, dtype=np.float64)).float()
-            weighted = (sample - centre.numpy()) * scale
-        rank = min(width, *weighted.shape)
-        directions = randomized_svd(weighted, rank, n_iter=3, random_state=0)[2]
-        return cls(torch.tensor(scale), centre, torch.tensor(directions.T * scale[:, None]))
+        mean, square, cube = _moments(sample)
+        unit = _ratio(cube, square)
+        share = _ratio(square, unit**2)
+        sparsity = max(1 - float(share.mean()) / _DENSE, 0)
+        scale = _ratio(1, np.maximum(unit, _FLOOR * sparsity * np.median(unit)))
+        rarity = 1 + np.log((1 + x.shape[0]) / (1 + x.shape[0] * share))
+        scaling, weights, centre = (torch.tensor(v).float() for v in (scale, rarity, mean * scale))
+        weighing = cls(scaling, weights, centre, _KNEE * sparsity, torch.empty(0))
+        return replace(weighing, basis=_directions(*weighing._weighted(as_tensor(sample)), width))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Reduce a dense or a sparse tensor."""
-        if self.centre is not None:
-            return (x - self.centre) @ self.basis
-        return x @ self.basis * ((x * x) @ self.scale.square()[:, None]).clamp_min(1e-20).rsqrt()
+        parts = map(self._weighted, [x] if x.is_sparse_csr else x.split(_SAMPLE))
+        return torch.cat([(z @ self.basis - c @ self.basis) / length for z, c, length in parts])
+
+    def _weighted(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return ``z``, as sparse as ``x``, the centre of its rows, and their distances from it."""
+        u = _rescaled(x, self.scale)
+        if self.knee:
+            u = _shrunk(u, self.knee * _distances(u, self.mean))
+        z, centre = _rescaled(u, self.rarity), self.mean * self.rarity
+        return z, centre, _distances(z, centre)
 
 
 def features_of(graph: Graph) -> Matrix:
-    """Return the features, sparse if most are zero. Without any, the links stand in for them."""
+    """Return the features. Without any, the links stand in for them.
+
+    They are stored sparse if most are zero, which changes the speed and not the result.
+    """
     x = graph.features
     if x is None:
         return structure(graph).numpy()
@@ -69,22 +94,6 @@ def features_of(graph: Graph) -> Matrix:
     x = sp.csr_array(x, copy=True)
     x.sum_duplicates()
     x.eliminate_zeros()
-    return x
-
-
-def without_noise_floor(x: np.ndarray) -> np.ndarray:
-    """Zero the faint entries, if the matrix is a few strong ones a row on a floor of noise.
-
-    The floor must cover most entries and hold under 5% of the energy, and most columns must rise
-    above it, so that a column in small units is never taken for noise.
-    """
-    sizes = np.abs(x[:: 1 + len(x) // 2000], dtype=np.float64)
-    energy = np.square(sizes)
-    floor = (energy * sizes).sum() / (4 * energy.sum() + 1e-300)
-    faint = (sizes > 0) & (sizes < floor)
-    spread = (sizes >= floor).any(0).mean()
-    if faint.mean() > 0.5 and energy[faint].sum() < 0.05 * energy.sum() and spread > 0.5:
-        return np.where(np.abs(x) < floor, np.float32(0), x)
     return x
 
 
@@ -122,6 +131,57 @@ def _some(nodes: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(nodes, _SAMPLE, replace=False))
 
 
+def _directions(z: Tensor, centre: Tensor, length: Tensor, width: int) -> Tensor:
+    """Return the leading directions of ``(z - centre) / length``, without making it dense."""
+    across = z.t().to_sparse_csr() if z.is_sparse_csr else z.T
+    rank, start = min(width, *z.shape), torch.Generator().manual_seed(0)
+    basis = torch.randn(z.shape[1], rank + 10, generator=start, dtype=torch.float32)
+    for _ in range(4):
+        rows = (z @ basis - centre @ basis) / length.square()
+        basis = torch.linalg.qr(across @ rows - centre[:, None] * rows.sum(0)).Q
+    rows = (z @ basis - centre @ basis) / length
+    return basis @ torch.linalg.eigh((rows.T @ rows).double())[1].flip(1)[:, :rank].float()
+
+
+def _moments(x: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each column's mean, and the mean square and the mean cube of its distances from it."""
+    if isinstance(x, np.ndarray):
+        mean = x.mean(0, dtype=np.float64)
+        away = np.abs(x - mean)
+        square, cube = np.einsum("ij,ij->j", away, away), np.einsum("ij,ij,ij->j", away, away, away)
+    else:
+        total = partial(np.bincount, x.indices, minlength=x.shape[1])
+        mean, zeros = total(x.data) / x.shape[0], x.shape[0] - total()
+        away = np.abs(x.data - mean[x.indices])
+        square, cube = (total(away**power) + zeros * np.abs(mean) ** power for power in (2, 3))
+    return mean, square / x.shape[0], cube / x.shape[0]
+
+
+def _rescaled(x: Tensor, scale: Tensor) -> Tensor:
+    return with_values(x, x.values() * scale[x.col_indices()]) if x.is_sparse_csr else x * scale
+
+
+def _distances(x: Tensor, centre: Tensor) -> Tensor:
+    """Return each row's distance from a point, ``[rows, 1]``, kept a little above zero."""
+    if x.is_sparse_csr:
+        gains = with_values(x, x.values() * (x.values() - 2 * centre[x.col_indices()]))
+        squares = (gains @ torch.ones_like(centre)[:, None] + centre @ centre).clamp_min(0)
+    else:
+        squares = (x - centre).square().sum(1, keepdim=True)
+    return (squares + 0.01).sqrt()
+
+
+def _shrunk(x: Tensor, knee: Tensor) -> Tensor:
+    """Return ``x^3 / (x^2 + knee^2)``, with a knee for each row.
+
+    The gradient passes through unchanged, or its flatness at zero would blind an attack.
+    """
+    if x.is_sparse_csr:
+        knee = knee[:, 0].repeat_interleave(x.crow_indices().diff())
+        return with_values(x, _shrunk(x.values(), knee))
+    return x - (x / (1 + (x / knee).square())).detach()
+
+
 def _ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:
     """Divide, and give a column that never varies no weight."""
-    return (above / np.where(below > 1e-30, below, np.inf)).astype(np.float32)
+    return above / np.where(below > 1e-30, below, np.inf)

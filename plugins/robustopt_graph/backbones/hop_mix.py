@@ -1,8 +1,7 @@
 """The default backbone: label-free views of each node, and a small prior that mixes them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from robustopt_graph.backbones.propagated import Encoder, Propagated
 from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, as_tensor, hops
 from robustopt_graph.prototypes import Prototypes
-from robustopt_graph.reduction import Reduction, structure, whitening, without_noise_floor
+from robustopt_graph.reduction import Reduction, structure, whitening
 
 DEPTHS = 0, 1, 2, 4, 8, 16
 WIDTH = 32
@@ -19,6 +18,10 @@ WIDE = 256
 """The directions that neighbours share are sought among this many leading ones."""
 _REFERENCES = 2048
 """Lookalikes are sought among this many nodes."""
+_DOUBT = 0.65
+"""An edge is half believed if its ends agree by this share of what linked nodes usually do."""
+_CROWDED = 8
+"""The mean degree at which the gate is half as steep."""
 _OWN_VIEWS = len(DEPTHS) + 2
 
 
@@ -27,15 +30,22 @@ class HopMix(Propagated):
 
     Six views are hops 0, 1, 2, 4, 8 and 16 of the feature directions that neighbours share. One
     is the node's own features, and one its place in the graph. Three more are the same for its
-    lookalikes: the nodes that resemble it, linked or not.
-    """
+    lookalikes: the nodes that resemble it, linked or not. With ``X`` the `Reduction` of the
+    features, ``P`` the shared directions, and ``z_i`` row ``i`` of ``[X P, X]``::
 
-    def screened(self, x: np.ndarray) -> np.ndarray:
-        return without_noise_floor(x)
+        c_ij  = cos(z_i, z_j)
+        A_ij  = sigmoid(k m / v (c_ij - 0.65 m)), over its mean on the edges
+        hop_t = (D^-1/2 (A + I) D^-1/2)^t X P
+
+    ``m`` is the mean of ``c`` on the edges and ``v`` its variance on all pairs, so ``m / v`` is
+    the slope of the log-odds that a pair is linked and not random. Where features say nothing of
+    the links, it is zero and every edge counts alike. ``k = 1 / (1 + (mean degree / 8)^4)`` opens
+    the gate on dense graphs, where one edge matters little and gating costs clean accuracy.
+    """
 
     def floats(self, graph: Graph) -> int:
         per_node = 2 * min(graph.width, WIDE) + 2 * (_OWN_VIEWS + 3) * WIDTH
-        return per_node * len(graph) + 12 * graph.adjacency.nnz
+        return per_node * len(graph) + 14 * graph.adjacency.nnz
 
     def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
         # The columns that stand in for missing features are weighted and ordered already.
@@ -44,16 +54,17 @@ class HopMix(Propagated):
         shared = _shared_directions(wide, step)
         trust = _trust(wide[:, :WIDTH], graph)
         place = wide if graph.features is None else _levelled(structure(graph, WIDTH))
+        caution = 1 / (1 + float(graph.degree.mean() / _CROWDED) ** 4)
         shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
 
         def own_views(wide: Tensor, step: Step) -> Iterator[Tensor]:
-            for depth, hop in enumerate(
-                hops(step, _levelled(_levelled(wide) @ shared), DEPTHS[-1])
-            ):
+            start = _levelled(_levelled(wide) @ shared)
+            spread = step if graph.features is None else _gated(step, start, wide, caution)
+            for depth, hop in enumerate(hops(spread, start, DEPTHS[-1])):
                 if depth in DEPTHS:
                     yield trust * (hop - hop.mean(0))
             yield (1.1 - trust) * _levelled(wide[:, :WIDTH])
-            yield 0.1 * _levelled(step(place))
+            yield 0.1 * _levelled(spread(place))
 
         def encode(x: Tensor, step: Step) -> Tensor:
             views = [F.pad(v, (0, WIDTH - v.shape[1])) for v in own_views(reduce(x), step)]
@@ -85,6 +96,20 @@ class Mixer(nn.Module):
         # One constant coordinate lets the cosine tell a short vector from a long one.
         lift = self.lift.expand(*views.shape[:-2], 1)
         return torch.cat([(mixed + self.likeness * alike).flatten(-2), lift], -1)
+
+
+def _gated(step: Step, shared: Tensor, wide: Tensor, caution: float) -> Callable[[Tensor], Tensor]:
+    """Return the step with less weight on the edges whose ends' features disagree."""
+    z = F.normalize(torch.cat([shared, _levelled(wide)], 1))
+    variance = (z.T @ z / len(z)).square().sum() + 1e-12
+
+    def gate(cosines: Tensor, weights: Tensor) -> Tensor:
+        shares = weights / (weights.sum() + 1e-12)
+        usual = (shares * cosines).sum().clamp_min(0)
+        belief = torch.sigmoid(caution * usual / variance * (cosines - _DOUBT * usual))
+        return belief / ((shares * belief).sum() + 1e-12)
+
+    return step.gated(z, gate)
 
 
 def _lookalikes(x: Tensor, references: Tensor) -> Tensor:

@@ -2,10 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,15 +23,9 @@ class Propagated(ro.Settings):
     def prepare(self, data: Any) -> Tensor:
         graph = as_graph(data)
         require_memory(type(self).__name__, self.floats(graph))
-        if isinstance(graph.features, np.ndarray):
-            graph = replace(graph, features=self.screened(graph.features))
         x, step = features_of(graph), step_of(graph)
         with torch.no_grad():
             return self.encoder(graph, x, step)(as_tensor(x), step)
-
-    def screened(self, x: np.ndarray) -> np.ndarray:
-        """Clean dense features before anything is fitted to them."""
-        return x
 
     @abstractmethod
     def floats(self, graph: Graph) -> int:

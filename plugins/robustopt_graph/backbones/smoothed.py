@@ -14,7 +14,7 @@ _WIDTH = 32
 
 
 class Smoothed(Propagated):
-    """TF-IDF, SVD to 32, the mean of the centred hops, and the nearest class mean by cosine.
+    """A `Reduction` to 32, the mean of the centred hops, and the nearest class mean by cosine.
 
     Attributes:
         hops: The last hop; 0 uses the features alone.
@@ -37,5 +37,5 @@ class Smoothed(Propagated):
 
         return encode
 
-    def build(self, inputs: Tensor, outputs: int) -> nn.Module:
+    def build(self, inputs: Tensor, outputs: int) -> Prototypes:
         return Prototypes(nn.Identity(), inputs.shape[1], outputs, trimmed=False)

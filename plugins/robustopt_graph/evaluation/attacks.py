@@ -1,7 +1,7 @@
 """Attacks on a graph's raw features and its edges. The model's prior stays as it was trained."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,72 +13,106 @@ from torch import Tensor, nn
 
 import robustopt as ro
 from robustopt_graph.backbones.propagated import Encoder, Propagated
+from robustopt_graph.backbones.smoothed import Smoothed
 from robustopt_graph.graph import Graph
 from robustopt_graph.limits import require_memory
-from robustopt_graph.propagation import as_tensor, step_of, weighted_step
+from robustopt_graph.propagation import WeightedStep, as_tensor, step_of
+from robustopt_graph.prototypes import ProtoMAML, soft_error
 from robustopt_graph.reduction import features_of
+
+_OTHER = Smoothed(hops=2)
+"""Transfer attacks are computed on this model, which trusts every edge."""
+_STEEPEST = 0.45, 0.1, 0.01
+
+Attacks = Iterator[tuple[str, Tensor]]
+"""The name of each attack, and every node's input to the model after it."""
 
 
 class Attacker:
     """Attacks all the tasks of a batch at once, by the gradient through a backbone's encoder.
 
-    Each attack returns every node's input to the model afterwards.
+    A defence can flatten its own gradient without being any safer. So each attack is computed
+    both on the model itself (``own``) and on an undefended one (``transfer``).
     """
 
     def __init__(self, backbone: Propagated, graph: Graph) -> None:
         self._backbone, self._graph = backbone, graph
         self._x, self._step = features_of(graph), step_of(graph)
 
-    def features(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float) -> Tensor:
+    def features(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float) -> Attacks:
         """Move each node's raw features up the gradient, by ``radius`` times their length.
 
-        If the backbone screens out that thinly spread shift, this also tries one on the features
-        that a node has and one on a single feature, and keeps the most harmful.
+        Each way to spread the shift meets the preprocessing as it was fitted to the clean
+        features (``kept``), and as it is fitted to the attacked ones (``refitted``).
         """
-        require_memory("An attack on features", 8 * len(self._graph) * self._graph.width)
+        require_memory("An attack on features", 10 * len(self._graph) * self._graph.width)
         clean = as_tensor(self._x).to_dense()
-        with torch.enable_grad():
-            x = clean.clone().requires_grad_()
-            (slope,) = torch.autograd.grad(_margin(adapter, tasks, self._encode(x, self._step)), x)
         length = radius * clean.norm(dim=1, keepdim=True)
+        for source, attacker, victim in self._sources(adapter, tasks):
+            for spread, slope in _spreads(attacker._slope(victim, tasks, clean), clean):
+                x = clean.addcmul(length, F.normalize(slope, eps=1e-30))
+                yield f"{source}, {spread}, kept", self._encode(x, self._step)
+                shifted = replace(self._graph, features=x.numpy())
+                yield f"{source}, {spread}, refitted", self._backbone.prepare(shifted)
 
-        def shifted(direction: Tensor) -> np.ndarray:
-            return clean.addcmul(length, F.normalize(direction, eps=1e-30)).numpy()
+    def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Attacks:
+        """Flip a share of the edges, chosen by PRBCD (Geisler et al., 2021), and refit."""
+        for source, attacker, victim in self._sources(adapter, tasks):
+            yield source, self._backbone.prepare(attacker._rewire(victim, tasks, share))
 
-        screened = self._backbone.screened
-        found = [screened(spread := shifted(slope))]
-        if found[0] is not spread:
-            steepest = torch.arange(x.shape[1]) == slope.abs().argmax(1, keepdim=True)
-            found += [screened(shifted(slope * kept)) for kept in (clean != 0, steepest)]
-        tries = (self._encode(torch.from_numpy(each), self._step) for each in found)
-        return max(tries, key=lambda inputs: _margin(adapter, tasks, inputs).item())
+    def _sources(
+        self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks
+    ) -> Iterator[tuple[str, "Attacker", ro.AdversarialAdapter]]:
+        yield "own", self, adapter
+        other = Attacker(_OTHER, self._graph)
+        inputs = other._encode(as_tensor(self._x), self._step)
+        learner = ProtoMAML(_OTHER.build(inputs, int(tasks.support_y.max()) + 1))
+        means = ro.AdversarialAdapter(
+            learner, soft_error, steps=0, adversary=None, query_adversary=None
+        )
+        yield "transfer", other, means
 
-    def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Tensor:
-        """Flip a share of the edges, chosen by PRBCD (Geisler et al., 2021)."""
+    @torch.enable_grad()
+    def _slope(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, x: Tensor) -> Tensor:
+        x = x.clone().requires_grad_()
+        step = WeightedStep(self._graph.edge_index, torch.ones(self._graph.adjacency.nnz), len(x))
+        return torch.autograd.grad(_margin(adapter, tasks, self._encode(x, step)), x)[0]
+
+    @torch.enable_grad()
+    def _rewire(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Graph:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # It remarks that contrib may change.
             from torch_geometric.contrib.nn import PRBCDAttack
 
         def margin(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
-            step = weighted_step(edges, weights, len(self._graph))
+            step = WeightedStep(edges, weights, len(self._graph))
             return _margin(adapter, tasks, self._encode(x, step))
 
         x, edges = as_tensor(self._x), self._graph.edge_index
         weights = torch.ones(edges.shape[1], requires_grad=True)
-        with torch.enable_grad():
-            clean = self._encode(x, weighted_step(edges, weights, len(self._graph)))
-        if not clean.requires_grad:
-            return clean  # The backbone ignores the edges.
+        if not self._encode(x, WeightedStep(edges, weights, len(self._graph))).requires_grad:
+            return self._graph  # The backbone ignores the edges.
         budget = max(int(share * edges.shape[1] / 2), 1)
         settings = {"epochs": 15, "epochs_resampling": 10, "max_final_samples": 3, "log": False}
         attack = PRBCDAttack(_Model(margin), 50 * budget, loss=lambda m, *_: m, **settings)
-        with torch.enable_grad():
-            edges, _ = attack.attack(x, edges, torch.zeros(len(self._graph)), budget)
-        return self._backbone.prepare(_rewired(self._graph, edges.numpy()))
+        edges, _ = attack.attack(x, edges, torch.zeros(len(self._graph)), budget)
+        return _rewired(self._graph, edges.numpy())
 
     @cached_property
     def _encode(self) -> Encoder:
         return self._backbone.encoder(self._graph, self._x, self._step)
+
+
+def _spreads(slope: Tensor, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield the slope on all of each node's features, on those it has, and on the steepest."""
+    yield "all", slope
+    if not x.all():
+        yield "present", slope * (x != 0)
+    counts = {int(share * x.shape[1]): f"{share:.0%}" for share in _STEEPEST} | {1: "one"}
+    order = slope.abs().topk(max(counts), dim=1).indices
+    for count in filter(None, counts):
+        kept = order[:, :count]
+        yield counts[count], torch.zeros_like(slope).scatter_(1, kept, slope.gather(1, kept))
 
 
 def flipped(graph: Graph, share: float, seed: int) -> Graph:

@@ -21,7 +21,9 @@ from robustopt_graph.prototypes import ProtoMAML
 log = logging.getLogger(__name__)
 
 _CLASS_MEANS = ro.Method(
-    learner=ProtoMAML, adaptation={"steps": 0, "adversary": None}, training=ro.Training(steps=0)
+    learner=ProtoMAML,
+    adaptation={"steps": 0, "adversary": None, "query_adversary": None},
+    training=ro.Training(steps=0),
 )
 
 

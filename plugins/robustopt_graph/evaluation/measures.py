@@ -12,7 +12,7 @@ from torch import Tensor
 import robustopt as ro
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.propagated import Propagated
-from robustopt_graph.evaluation.attacks import Attacker, flipped
+from robustopt_graph.evaluation.attacks import Attacker, Attacks, flipped
 from robustopt_graph.graph import Graph
 
 _DEGREES = 0, 2, 4, 8, 16
@@ -28,12 +28,29 @@ class _OnNodes:
     takes_indices = True
 
     def __call__(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
-        inputs, device = self.inputs(adapter, tasks), next(adapter.parameters()).device
-        outputs = adapter.predict(tasks.map_inputs(lambda nodes: inputs[nodes]).to(device))
-        right = 100.0 * (outputs.argmax(-1).cpu() == tasks.query_y)
+        right = rightness(adapter, tasks, self.inputs(adapter, tasks))
         if self.counted is not None:
             right[torch.from_numpy(~self.counted(tasks))] = torch.nan
         return right.nanmean(1)
+
+
+@dataclass(frozen=True)
+class _Worst:
+    """Accuracy under whichever attack does the batch of tasks most harm."""
+
+    attacks: Callable[[ro.AdversarialAdapter, ro.Tasks], Attacks]
+    takes_indices = True
+
+    def __call__(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
+        found = (rightness(adapter, tasks, inputs) for _, inputs in self.attacks(adapter, tasks))
+        return min(found, key=lambda right: right.mean().item()).mean(1)
+
+
+def rightness(adapter: ro.AdversarialAdapter, tasks: ro.Tasks, inputs: Any) -> Tensor:
+    """Return 100 for each query that is labelled correctly from these inputs, and otherwise 0."""
+    device = next(adapter.parameters()).device
+    outputs = adapter.predict(tasks.map_inputs(lambda nodes: inputs[nodes]).to(device))
+    return 100.0 * (outputs.argmax(-1).cpu() == tasks.query_y)
 
 
 def graph_measures(graph: Graph, prepared: Prepared, seed: int) -> dict[str, ro.Measure]:
@@ -48,8 +65,8 @@ def graph_measures(graph: Graph, prepared: Prepared, seed: int) -> dict[str, ro.
         found[f"random flips={share}"] = _OnNodes(lambda *_, share=share: after_flips(share))
     if isinstance(backbone, Propagated) and graph.features is not None:
         attacker = Attacker(backbone, graph)
-        for radius in 0.01, 0.02, 0.04:
-            found[f"raw features={radius}"] = _OnNodes(partial(attacker.features, radius=radius))
+        for radius in 0.02, 0.04:
+            found[f"raw features={radius}"] = _Worst(partial(attacker.features, radius=radius))
 
     def of_degree(low: int, tasks: ro.Tasks) -> np.ndarray:
         degree = graph.degree[tasks.query_x.numpy()]
@@ -70,4 +87,4 @@ def edge_measures(graph: Graph, backbone: ro.Backbone) -> dict[str, ro.Measure]:
     if not isinstance(backbone, Propagated):
         raise ValueError("The attack on edges needs the backbone hop-mix, smoothed or sgc.")
     attack = partial(Attacker(backbone, graph).edges, share=0.05)
-    return {"adversarial flips=0.05": _OnNodes(attack)}
+    return {"adversarial flips=0.05": _Worst(attack)}

@@ -29,8 +29,11 @@ def _soft_accuracy(adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
 
 METHOD = ro.Method(
     learner=ProtoMAML,
-    adaptation={"adversary": ro.Wasserstein(steps=1, step_size=0.5, limit=0.1)},
-    sharpness={"radius": 0.05, "probability": 0.1},
+    adaptation={
+        "adversary": ro.Wasserstein(steps=1, step_size=0.5, limit=0.1),
+        "query_adversary": None,
+    },
+    sharpness={"radius": 0.05, "probability": 0.1, "direction": "first-order", "adaptive": False},
     training=ro.Training(steps=40, tasks=16, lr=0.04, validate_every=20, validation_tasks=200),
     selection=_soft_accuracy,
 )
