@@ -21,6 +21,7 @@ from timing import table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DECAYS = 0.3, 1.0
+RELATIVE = {"radius": 0.1, "adaptive": "norm", "probability": 1}
 
 
 @dataclass
@@ -60,7 +61,7 @@ def attacks(*radii, **strength):
 
 def citations(name):
     measures = attacks(0.05, 0.1, steps=1, restarts=0)  # That is exact on a linear model.
-    parts = graph.load_dataset(name), graph.SGC(), graph.WalkEpisodes()
+    parts = graph.load_dataset(name), graph.SGC(), graph.WalkEpisodes(length=16)
     return parts, maml(0.5, 5, steps=400, tasks=32), measures, 50
 
 
@@ -73,7 +74,7 @@ def digits():
 def omniglot():
     example = runpy.run_path(str(EXAMPLES / "omniglot_conv4.py"))
     data, sampler = example["load"](example["ARCHIVE"])
-    return (data, example["Conv4"](), sampler), example["method"](1200), attacks(0.05), 500
+    return (data, example["Conv4"](), sampler), example["method"](1200), attacks(0.05), 300
 
 
 def clinc():
@@ -96,7 +97,7 @@ def clinc():
 
 
 def sine():
-    method = maml(0.01, 1, steps=2000, tasks=16, validate_every=100, validation_tasks=500)
+    method = maml(0.01, 1, steps=1500, tasks=16, validate_every=100, validation_tasks=500)
     return (None, Perceptron((1, 40, 40)), Waves()), method, {}, 1000
 
 
@@ -114,6 +115,7 @@ def rows(parts, method, measures, episodes, seeds, decays):
     methods = method.ablations()
     plain = methods["plain"]
     del methods["adversarial"]
+    methods["relative"] = plain.replace(sharpness=RELATIVE)
     methods |= {d: plain.replace(training=plain.training.replace(weight_decay=d)) for d in decays}
     options = {"episodes": episodes, "measures": measures, "progress": False}
     runs = [ro.compare(*parts, methods, seed=seed, **options).scores for seed in range(seeds)]
@@ -148,7 +150,7 @@ def rows(parts, method, measures, episodes, seeds, decays):
 @click.option("--decay", "decays", multiple=True, default=DECAYS, show_default=True)
 def main(names, seeds, decays):
     torch.set_num_threads(1)
-    methods = "untrained", "plain", "sharpness", "robust", "plain, best decay"
+    methods = "untrained", "plain", "sharpness", "robust", "relative", "plain, best decay"
     gains = "robust − plain", "robust − best decay", "sharpness − plain"
     found = ([name, *rows(*SETTINGS[name](), seeds, decays)] for name in names or SETTINGS)
     table(["Clean / attacked", *methods, *gains], found)

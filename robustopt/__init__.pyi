@@ -6,9 +6,14 @@ from .adversaries import Adversary as Adversary
 from .adversaries import GradientStep as GradientStep
 from .adversaries import NormBall as NormBall
 from .adversaries import Wasserstein as Wasserstein
+from .algorithms.closed_form import ClosedForm as ClosedForm
+from .algorithms.closed_form import ProtoNet as ProtoNet
+from .algorithms.closed_form import RidgeHead as RidgeHead
+from .algorithms.closed_form import SolvedHead as SolvedHead
 from .algorithms.descent import Descent as Descent
 from .algorithms.descent import Order as Order
 from .algorithms.maml import MAML as MAML
+from .algorithms.maml import MAMLPlusPlus as MAMLPlusPlus
 from .algorithms.reptile import Reptile as Reptile
 from .algorithms.reptile import reptile_objective as reptile_objective
 from .algorithms.runs import Runs as Runs
@@ -39,6 +44,7 @@ from .experiments.robustness import Sharpness as Sharpness
 from .experiments.robustness import margin_loss as margin_loss
 from .experiments.robustness import robustness_measures as robustness_measures
 from .experiments.training import Training as Training
+from .experiments.training import load_best as load_best
 from .experiments.training import meta_train as meta_train
 from .extension.discovery import hint as hint
 from .extension.discovery import registry as registry

@@ -1,21 +1,23 @@
 """Adversarial, Wasserstein-robust adaptation around any meta-learner."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import pydantic
 import torch
 from torch import Tensor, nn
 
+from robustopt._torch.borrowing import LENDER
 from robustopt._torch.trees import tensors
 from robustopt.adversaries import Adversary, GradientStep
 from robustopt.algorithms.descent import Order
+from robustopt.algorithms.reptile import provisionally
 from robustopt.algorithms.runs import Runs
 from robustopt.engine.compiling import Compiled
 from robustopt.engine.divergence import diagnose
 from robustopt.engine.plan import Job, Kind, Path, Plan
-from robustopt.engine.run import Engine
+from robustopt.engine.run import Engine, Result
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order
 from robustopt.extension.settings import Defaulted, Settings
@@ -41,6 +43,8 @@ class AdversarialAdapter(Defaulted, nn.Module):
         learner: Anything with ``clone()`` and ``adapt(loss)``, or `Runs` of such learners.
         loss: An ordinary mean-reduced loss, such as ``F.cross_entropy``.
         steps: Inner steps for each task.
+        test_steps: Inner steps in `predict` and wherever gradients are off; by default, ``steps``.
+        step_weights: Make the outer loss the weighted sum of those after each step, as in MAML++.
         adversary: Shifts the samples. ``None`` gives the wrapped learner exactly.
         adversarial_weight: Weight of the attacked support samples' loss, mu2.
         prior_weight: Weight of the squared distance from the prior, mu1.
@@ -62,6 +66,8 @@ class AdversarialAdapter(Defaulted, nn.Module):
         loss: Loss,
         *,
         steps: int = 1,
+        test_steps: int | None = None,
+        step_weights: Sequence[float] | None = None,
         adversary: Adversary | None = _GRADIENT_STEP,
         adversarial_weight: float = 1.0,
         prior_weight: float = 0.0,
@@ -118,18 +124,23 @@ class AdversarialAdapter(Defaulted, nn.Module):
             yield from self.learner.parameters()
         yield from super().parameters(recurse)
 
-    def clone(self) -> TaskLearner:
+    def clone(self, first_order: bool = False) -> TaskLearner:
         """Return a copy to adapt to one task, in a loop of your own."""
         if len(self._engine.runs) > 1:
             raise TypeError("Runs has no single learner to clone; wrap one of them instead.")
-        return TaskLearner(self._engine.runs[0], self._engine.rule, self.loss, current_order())
+        order = min(current_order(), Order.FIRST) if first_order else current_order()
+        return TaskLearner(self._engine.runs[0], self._engine.rule, self.loss, order)
 
-    def backward(self, tasks: AnyTasks, *, weight: float | Tensor = 1.0) -> Tensor:
+    def backward(
+        self, tasks: AnyTasks, *, weight: float | Tensor = 1.0, return_outputs: bool = False
+    ) -> Any:
         """Add the mean meta-gradient of the tasks to ``.grad``, and return the mean meta-loss.
 
         Args:
             tasks: A `Tasks` batch, or a list of tasks of any shapes.
             weight: Multiplies the gradient: a chunk's share of a larger batch, or a loss scale.
+            return_outputs: Return the loss and, from the same adaptation, the outputs on the
+                clean queries, as `predict` lays them out.
 
         Raises:
             FloatingPointError: If the loss is not finite. This is checked on the CPU only, since
@@ -137,56 +148,75 @@ class AdversarialAdapter(Defaulted, nn.Module):
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
-        share, job = weight * len(self._engine.runs) / max(len(tasks), 1), Job(current_order())
-        plans = self._engine.plans(tasks, job)
-        results: Iterable[Tensor] = (r for plan in plans for r in self._engine.results(plan, job))
-        if self._compiled is not None:
-            results = [self._compiled(plan, job) for plan in plans]
-        if _shares_a_graph(tasks):
-            results = [torch.stack(list(results)).sum()]
-        losses = []
-        for loss in results:
-            losses.append(self._checked(loss.detach(), tasks))
-            (loss * share).backward(retain_graph=_has_computed_rates(plans))
-        return sum(losses[1:], losses[0]) / len(tasks)
+        engine, job = self._engine, Job(current_order(), both=return_outputs)
+        plans, losses, outputs = engine.plans(tasks, job), [], []
+        run = engine.results if self._compiled is None else self._compiled
+        share, together = weight * len(engine.runs) / len(tasks), _shares_a_graph(tasks)
+        with provisionally(run.learner for run in engine.runs) as keep:
+            for loss, part in (result for plan in plans for result in run(plan, job)):
+                self._checked(loss.detach(), tasks)
+                if not together:
+                    (loss * share).backward(retain_graph=_has_computed_rates(plans))
+                losses.append(loss if together else loss.detach())
+                outputs.append(part)
+        total = sum(losses[1:], losses[0])
+        if together:
+            (total * share).backward()
+        if LENDER.get() is None:
+            keep(None)
+        mean = total.detach() / len(tasks)
+        return (mean, engine.assembled(tasks, plans, outputs)) if return_outputs else mean
 
-    def meta_loss(self, tasks: AnyTasks, *, loss: Loss | None = None) -> Tensor:
+    def meta_loss(
+        self, tasks: AnyTasks, *, loss: Loss | None = None, return_outputs: bool = False
+    ) -> Any:
         """Return the mean meta-loss, which is differentiable unless gradients are off.
 
         Args:
             tasks: The tasks.
             loss: Measure this on the clean queries, in place of the meta-objective.
+            return_outputs: As for `backward`.
         """
-        order = current_order()
-        with inner_gradients():
-            job = Job(order, loss=loss)
-            plans = self._engine.plans(_usable(tasks), job)
-            losses = [result for plan in plans for result in self._engine.results(plan, job)]
-        mean = torch.stack(losses).sum() / len(tasks)
-        return self._checked(mean.detach() if order is Order.NONE else mean, tasks)
+        job = Job(current_order(), loss=loss, both=return_outputs)
+        with provisionally(run.learner for run in self._engine.runs) as keep:
+            plans, results = self._results(tasks, job)
+        mean = torch.stack([result.loss for result in results]).sum() / len(tasks)
+        if mean.requires_grad and job.is_training and LENDER.get() is None:
+            mean.register_hook(keep)
+        self._checked(mean, tasks)
+        if not return_outputs:
+            return mean
+        return mean, self._engine.assembled(tasks, plans, [result.outputs for result in results])
 
     def predict(
         self, tasks: AnyTasks, *, attack: Adversary | None = None, attack_loss: Loss | None = None
-    ) -> Tensor:
-        """Adapt to each task and return its query outputs, ``[tasks, queries, ...]``.
+    ) -> Any:
+        """Adapt to each task and return its query outputs, every tensor ``[tasks, queries, ...]``.
 
         It builds no graph and leaves the prior and its buffers alone. Padding comes out as zeros.
 
         Args:
-            tasks: The tasks. Their query targets are read only by an attack.
+            tasks: The tasks. Their query targets are read only by an attack, and may be None.
             attack: Shifts the queries against the adapted model first.
             attack_loss: What the attack raises; by default, the adapter's loss.
         """
-        job = Job(Order.NONE, True, attack, attack_loss)
-        with inner_gradients():
-            return self._checked(self._engine.outputs(_usable(tasks), job), tasks)
+        plans, results = self._results(tasks, Job(Order.NONE, True, attack, attack_loss))
+        outputs = self._engine.assembled(tasks, plans, [result.outputs for result in results])
+        return self._checked(outputs, tasks)
 
     def explain(self, tasks: AnyTasks) -> Path:
         """Return the learner that `backward` takes for most of these tasks, and the reason."""
         self._engine.planner.verdicts.clear()
+        unlabelled = isinstance(tasks, Tasks) and tasks.query_y is None
+        job = Job(Order.NONE, outputs=True) if unlabelled else Job(Order.SECOND)
         with inner_gradients():
-            plans = self._engine.plans(_usable(tasks), Job(Order.SECOND))
+            plans = self._engine.plans(_usable(tasks), job)
         return max(plans, key=lambda plan: len(plan.tasks)).path
+
+    def _results(self, tasks: AnyTasks, job: Job) -> tuple[list[Plan], list[Result]]:
+        with inner_gradients():
+            plans = self._engine.plans(_usable(tasks), job)
+            return plans, [result for plan in plans for result in self._engine.results(plan, job)]
 
     def _configure(self, settings: dict[str, Any], runs: list[Wrapped] | None = None) -> None:
         """Check the settings, and only then take them on."""
@@ -235,7 +265,9 @@ def _shares_a_graph(tasks: AnyTasks) -> bool:
 
 
 def _has_computed_rates(plans: list[Plan]) -> bool:
-    rates = (rate for plan in plans for run in plan.runs for rate in run.rates.values())
+    rates = (
+        rate for plan in plans for run in plan.runs for step in run.rates for rate in step.values()
+    )
     return any(isinstance(rate, Tensor) and not rate.is_leaf for rate in rates)
 
 

@@ -18,7 +18,13 @@ def robustopt_adversaries() -> dict[str, Callable[..., Any]]:
 
 @hookimpl
 def robustopt_learners() -> dict[str, Callable[..., Any]]:
-    return {"maml": ro.MAML, "reptile": ro.Reptile}
+    return {
+        "maml": ro.MAML,
+        "maml++": ro.MAMLPlusPlus,
+        "protonet": ro.ProtoNet,
+        "reptile": ro.Reptile,
+        "ridge-head": ro.RidgeHead,
+    }
 
 
 @hookimpl
@@ -35,10 +41,11 @@ def robustopt_commands() -> dict[str, Any]:
 
 @hookimpl(trylast=True)
 def robustopt_descent(learner: Any) -> Any:
-    # A subclass may adapt in its own way, so only the exact types are batched.
-    if type(learner) is ro.MAML or (type(learner) is ro.Reptile and learner.optimizer is None):
+    # A subclass that has verbs of its own may adapt in its own way.
+    verbs = "clone", "adapt", "forward"
+    if all(getattr(type(learner), verb, None) is getattr(ro.MAML, verb) for verb in verbs):
         return learner.descent
-    return None
+    return learner.descent if type(learner) is ro.Reptile and learner.optimizer is None else None
 
 
 @hookimpl(trylast=True)

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustopt._torch.trees import tree_map_only
+from robustopt._torch.trees import tensors, tree_map_only
 from robustopt.tasks import unbound
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[[Any, Any], Tensor]
 """``loss(outputs, targets)``: the mean over one task's samples."""
 
 
@@ -22,7 +22,7 @@ class Objective:
     mask: Tensor | None = None
     floor: Any = None
 
-    def __init__(self, loss: Loss, y: Tensor) -> None:
+    def __init__(self, loss: Loss, y: Any) -> None:
         self.loss = loss
         self.y = y
 
@@ -32,7 +32,7 @@ class Objective:
 
     def total(self, outputs: Tensor) -> Tensor:
         """Return the sum over samples, whose gradient does not depend on their number."""
-        return self(self._raised(outputs)) * len(self.y)
+        return self(self._raised(outputs)) * len(tensors(self.y)[0])
 
     def unsaturated(self) -> "Objective":
         """Return this objective with a `total` whose slope does not vanish on confident logits."""
@@ -63,7 +63,7 @@ class BatchObjective(Objective):
     def __init__(self, loss: Loss, y: Tensor, mask: Tensor | None) -> None:
         super().__init__(loss, y)
         self.mask = mask
-        self.counts: Tensor | int = y.shape[1] if mask is None else mask.sum(1)
+        self.counts: Tensor | int = tensors(y)[0].shape[1] if mask is None else mask.sum(1)
 
     def each(self, outputs: Tensor) -> Tensor:
         """Return the loss of every task."""

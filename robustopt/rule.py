@@ -2,14 +2,14 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt, model_validator
 from torch import Tensor
 
 from robustopt.adversaries import Adversary, GradientStep, gap, uphill
@@ -66,9 +66,15 @@ class Learner(ABC):
         weights: The adapted weights, phi.
         prior: The weights before adaptation, theta.
         gap: How far apart the support samples lie at the attacked site, once that is known.
+        step: The number of the next step, from 0.
+        is_solved: Whether `start` gives the final weights.
+        trail: What was `saved` after each step, if the outer loss needs it.
     """
 
     gap: Tensor | None = None
+    step = 0
+    is_solved = False
+    trail: Sequence[Any] = ()
     task_axes: int
     order: Order
     weights: list[Tensor]
@@ -106,6 +112,13 @@ class Learner(ABC):
         loss = objective(self(x))
         self.adapt(loss if weight == 1 else weight * loss)
 
+    def saved(self) -> Any:
+        """Return what `restore` needs to bring back the weights as they are now."""
+        return self.weights
+
+    def restore(self, saved: Any) -> None:
+        self.weights = saved
+
     def samples(self, x: Inputs) -> Tensor:
         """Return the support set at the site, for measuring its distances."""
         with self.scratch_buffers():
@@ -120,6 +133,8 @@ class Rule(Settings):
     """The settings of `AdversarialAdapter`, and the steps that they define."""
 
     steps: NonNegativeInt
+    test_steps: NonNegativeInt | None
+    step_weights: tuple[NonNegativeFloat, ...] | None
     adversary: Any
     adversarial_weight: NonNegativeFloat
     prior_weight: NonNegativeFloat
@@ -132,9 +147,20 @@ class Rule(Settings):
     def reads_weights(self) -> bool:
         return bool(self.prior_weight or self.inner_radius)
 
-    @property
-    def updates(self) -> int:
-        return self.steps * (1 if self.adversary is None else 2)
+    @model_validator(mode="after")
+    def _weighs_each_step(self) -> "Rule":
+        if self.step_weights is not None and not len(self.step_weights) == self.steps > 0:
+            raise ValueError(f"step_weights needs a weight for each of the {self.steps} step(s)")
+        return self
+
+    def steps_at(self, order: Order) -> int:
+        return self.steps if self.test_steps is None or order is not Order.NONE else self.test_steps
+
+    def updates(self, order: Order) -> int:
+        return self.steps_at(order) * (1 if self.adversary is None else 2)
+
+    def is_multi_step(self, order: Order) -> bool:
+        return self.step_weights is not None and order is not Order.NONE
 
     def adapt(
         self, learner: Learner, x: Inputs, objective: Objective, on_queries: Adversary | None
@@ -150,21 +176,36 @@ class Rule(Settings):
         learner.start(x, objective.y)
         if GradientStep in (type(self.adversary), type(on_queries)):
             learner.gap = gap(_flat(learner.samples(x).detach(), learner), objective.mask)
-        for _ in range(self.steps):
+        for _ in range(0 if learner.is_solved else self.steps_at(learner.order)):
             self._update(learner, x, objective, 1.0, self.prior_weight)
             if self.adversary is not None:
                 with learner.scratch_buffers():
                     shifted = attacked(self.adversary, learner, x, objective)
                     self._update(learner, shifted, objective, self.adversarial_weight, 0.0)
+            learner.step += 1
+            if self.is_multi_step(learner.order):
+                learner.trail = *learner.trail, learner.saved()
 
-    def query_loss(self, learner: Learner, x: Inputs, objective: Objective) -> Tensor:
-        """Return the outer loss: that of the queries, mixed with that of attacked queries."""
-        loss = objective(learner(x))
+    def query_loss(self, learner: Learner, x: Inputs, objective: Objective) -> tuple[Tensor, Any]:
+        """Return the outer loss, and the adapted model's outputs on the clean queries."""
+        if self.step_weights is None or not learner.trail:
+            return self._mixed_loss(learner, x, objective)
+        total: Any = 0
+        *earlier, last = zip(self.step_weights, learner.trail[-self.steps :], strict=True)
+        for weight, saved in [*(pair for pair in earlier if pair[0]), last]:
+            learner.restore(saved)
+            loss, outputs = self._mixed_loss(learner, x, objective)
+            total = total + weight * loss
+        return total, outputs
+
+    def _mixed_loss(self, learner: Learner, x: Inputs, objective: Objective) -> tuple[Tensor, Any]:
+        """Mix the loss on the queries with that on attacked queries."""
+        loss = objective(outputs := learner(x))
         if self.query_adversary is None:
-            return loss
+            return loss, outputs
         with learner.scratch_buffers():
             shifted = attacked(self.query_adversary, learner, x, objective)
-            return torch.lerp(loss, objective(learner(shifted)), self.query_weight)
+            return torch.lerp(loss, objective(learner(shifted)), self.query_weight), outputs
 
     def _update(
         self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float

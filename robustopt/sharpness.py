@@ -40,14 +40,13 @@ class SharpnessMetaOptimizer(Defaulted, Optimizer):
 
     Args:
         optimizer: The optimizer that takes the steps.
-        radius: An absolute size of the neighbourhood: rho, with ``T = 1``.
-        share: Without a radius, rho is this and ``T`` is each parameter's own norm, so that the
-            weights' scale does not matter. A group's own ``"radius"`` overrides either.
+        radius: Size of the neighbourhood, rho. A group's own ``"radius"`` overrides it.
         probability: Chance that an update is sharpness-aware, eta.
         direction: ``"first-order"`` is Eq. 5, the query gradients at the adapted weights.
             ``"meta-gradient"`` is standard SAM, and what learners outside an
             `AdversarialAdapter` always get.
-        adaptive: Let ``T`` be the size of each single weight (ASAM).
+        adaptive: ``T`` is 1 by default. With True it is the size of each single weight (ASAM),
+            and with ``"norm"`` that of each parameter, so that the radius is a share of it.
         per_group: Normalise each parameter group's direction alone, as independent `Runs` need.
         distributed: Average gradients over the processes of ``torch.distributed``.
         seed: Seeds the coin. Processes that train together need the same one.
@@ -61,18 +60,16 @@ class SharpnessMetaOptimizer(Defaulted, Optimizer):
         self,
         optimizer: Optimizer,
         *,
-        radius: pydantic.NonNegativeFloat | None = None,
-        share: pydantic.NonNegativeFloat = 0.1,
-        probability: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.25,
+        radius: pydantic.NonNegativeFloat = 0.05,
+        probability: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.01,
         direction: Literal["first-order", "meta-gradient"] = "first-order",
-        adaptive: bool = False,
+        adaptive: bool | Literal["norm"] = False,
         per_group: bool = False,
         distributed: bool = False,
         seed: int = 0,
     ) -> None:
         self.optimizer = optimizer
         self.radius = radius
-        self.share = share
         self.probability = probability
         self.direction = direction
         self.adaptive = adaptive
@@ -258,18 +255,11 @@ class SharpnessMetaOptimizer(Defaulted, Optimizer):
     @torch.no_grad()
     def _shift(self, groups: list[dict[str, Any]], slopes: dict[Tensor, Tensor]) -> None:
         """Add ``rho T^2 g / |T g|``."""
-        relative = self.radius is None
-        moved = [
-            (w, w.abs() if self.adaptive else w.norm() if relative else 1, group)
-            for group in groups
-            for w in group["params"]
-            if w in slopes
-        ]
+        unit: Any = {False: lambda _: 1, True: Tensor.abs, "norm": Tensor.norm}[self.adaptive]
+        moved = [(w, unit(w), group) for group in groups for w in group["params"] if w in slopes]
         ways = uphill([size * slopes[weight] for weight, size, _ in moved]) if moved else []
         for (weight, size, group), way in zip(moved, ways, strict=True):
-            weight.add_(
-                size * way, alpha=group.get("radius", self.share if relative else self.radius)
-            )
+            weight.add_(size * way, alpha=group.get("radius", self.radius))
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.param_groups for weight in group["params"]]

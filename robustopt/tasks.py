@@ -1,6 +1,6 @@
 """Few-shot tasks, alone and in batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,16 +18,17 @@ class Task(NamedTuple):
     """One task: adapt to the support set, then be judged on the query set."""
 
     support_x: Inputs
-    support_y: Tensor
+    support_y: Any
     query_x: Inputs
-    query_y: Tensor
+    query_y: Any
 
 
 @dataclass(frozen=True)
 class Tasks:
     """A batch of tasks. Every tensor is ``[tasks, samples, ...]``.
 
-    Iterating yields each `Task` without its padding, and a slice is a smaller batch.
+    Iterating yields each `Task` without its padding, and a slice is a smaller batch. Inputs and
+    targets may be tuples or mappings of tensors, and `query_y` may be None for `predict`.
 
     Attributes:
         support_mask: True for the real support samples, where tasks differ in size.
@@ -35,24 +36,29 @@ class Tasks:
     """
 
     support_x: Inputs
-    support_y: Tensor
+    support_y: Any
     query_x: Inputs
-    query_y: Tensor
+    query_y: Any = None
     support_mask: Tensor | None = None
     query_mask: Tensor | None = None
 
     def __post_init__(self) -> None:
-        for name, y, mask in (
-            ("support", self.support_y, self.support_mask),
-            ("query", self.query_y, self.query_mask),
-        ):
-            if y.ndim < 2 or 0 in y.shape[:2]:
+        for name in "support_x", "support_y", "query_x", "query_y":
+            object.__setattr__(self, name, plain(getattr(self, name)))
+        queries = "query_x" if self.query_y is None else "query_y"
+        for name, mask in ("support_y", "support_mask"), (queries, "query_mask"):
+            if not (found := tensors(getattr(self, name))):
+                raise TypeError(
+                    f"{name} holds no tensor, but a {type(getattr(self, name)).__name__}."
+                )
+            shape, real = found[0].shape, getattr(self, mask)
+            if len(shape) < 2 or 0 in shape[:2]:
                 raise ValueError(
-                    f"{name}_y has shape {list(y.shape)}, but needs [tasks, samples, ...] with at "
+                    f"{name} has shape {list(shape)}, but needs [tasks, samples, ...] with at "
                     "least one of each. For a single task, add the first axis with y[None]."
                 )
-            if mask is not None and (mask.dtype != torch.bool or mask.shape != y.shape[:2]):
-                raise ValueError(f"{name}_mask must be boolean, of shape {list(y.shape[:2])}.")
+            if real is not None and (real.dtype != torch.bool or real.shape != shape[:2]):
+                raise ValueError(f"{mask} must be boolean, of shape {list(shape[:2])}.")
         for name, value in vars(self).items():
             for leaf in tensors(value):
                 if leaf.shape[:1] != (len(self),):
@@ -64,8 +70,13 @@ class Tasks:
     @classmethod
     def pad(cls, tasks: Iterable[Sequence[Any]]) -> "Tasks":
         """Batch ``(support_x, support_y, query_x, query_y)`` tuples of unequal size."""
-        padded = [(*task, *(y.new_ones(len(y), dtype=bool) for y in task[1::2])) for task in tasks]
-        return cls(*tree_map(lambda *rows: pad_sequence(list(rows), batch_first=True), *padded))
+
+        def masked(task: Sequence[Any]) -> tuple[Any, ...]:
+            parts = [plain(part) for part in task]
+            counted = (tensors(y, x)[0] for x, y in (parts[:2], parts[2:]))
+            return *parts, *(rows.new_ones(len(rows), dtype=torch.bool) for rows in counted)
+
+        return cls(*tree_map(_pad, *map(masked, tasks)))
 
     @classmethod
     def cat(cls, batches: Sequence["Tasks"]) -> "Tasks":
@@ -73,7 +84,7 @@ class Tasks:
         return batches[0] if len(batches) == 1 else cls(**joined([vars(b) for b in batches]))
 
     def __len__(self) -> int:
-        return len(self.support_y)
+        return tensors(self.support_y)[0].shape[0]
 
     def __getitem__(self, index: slice | Tensor) -> "Tasks":
         return self._map(lambda tensor: tensor[index])
@@ -85,7 +96,7 @@ class Tasks:
 
     @property
     def device(self) -> torch.device:
-        return self.support_y.device
+        return tensors(self.support_y)[0].device
 
     @property
     def is_padded(self) -> bool:
@@ -118,12 +129,30 @@ def call(model: Callable[..., Any], x: Inputs) -> Any:
     """Run a model on its inputs."""
     if isinstance(x, tuple):
         return model(*x)
-    return model(**x) if isinstance(x, dict) else model(x)
+    return model(**x) if isinstance(x, Mapping) else model(x)
+
+
+def plain(x: Any) -> Any:
+    """Turn a mapping whose tensors torch cannot see, such as a ``BatchEncoding``, into a dict."""
+    if type(x) is tuple:
+        return tuple(map(plain, x))
+    return dict(x) if isinstance(x, Mapping) and not tensors(x) else x
+
+
+def main_tensor(values: Any) -> Tensor:
+    """Return the ``logits`` or ``labels`` among several tensors, or else the first with an axis."""
+    if isinstance(values, Mapping):
+        values = values.get("logits", values.get("labels", values))
+    return next(tensor for tensor in tensors(values) if tensor.ndim)
 
 
 def joined(batches: Sequence[Any]) -> Any:
     """Concatenate nested tensors along their axis of tasks."""
     return batches[0] if len(batches) == 1 else tree_map(_cat, *batches)
+
+
+def _pad(*leaves: Any) -> Any:
+    return pad_sequence(list(leaves), True) if isinstance(leaves[0], Tensor) else leaves[0]
 
 
 def _stack(*leaves: Any) -> Any:
@@ -137,6 +166,6 @@ def _cat(*leaves: Any) -> Any:
 def unbound(batch: Any, mask: Tensor | None) -> Iterator[Any]:
     """Yield each task's part of nested tensors, without its padding."""
     leaves, structure = tree_flatten(batch)
-    for task in range(len(tensors(*leaves)[0])):
+    for task in range(len(tensors(leaves)[0])):
         index = task if mask is None else (task, mask[task])
         yield tree_unflatten([x[index] if isinstance(x, Tensor) else x for x in leaves], structure)

@@ -31,20 +31,18 @@ def float64():
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.fixture(scope="session")
-def l2l():
-    try:
-        return importlib.import_module("learn2learn")
-    except ImportError:
-        _missing("learn2learn is not installed; see docs/install.md")
+def _optional(name):
+    @pytest.fixture(scope="session")
+    def package():
+        try:
+            return importlib.import_module(name)
+        except ImportError:
+            _missing(f"{name} is not installed; see docs/install.md")
+
+    return package
 
 
-@pytest.fixture(scope="session")
-def transformers():
-    try:
-        return importlib.import_module("transformers")
-    except ImportError:
-        _missing("transformers is not installed; see docs/install.md")
+l2l, lightning, transformers = map(_optional, ("learn2learn", "lightning", "transformers"))
 
 
 @pytest.fixture(scope="session")

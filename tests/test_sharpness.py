@@ -216,10 +216,127 @@ def test_it_works_alone_in_a_higher_loop():
     close(vector(model.parameters()), vector(twin.parameters()))
 
 
-def test_by_default_each_parameter_moves_in_units_of_its_own_norm():
+def test_each_parameter_can_move_in_units_of_its_own_norm():
     a, b = nn.Parameter(torch.tensor([3.0, 4.0])), nn.Parameter(torch.tensor([12.0]))
-    optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD([a, b], 0), probability=1)
+    optimizer = ro.SharpnessMetaOptimizer(
+        torch.optim.SGD([a, b], 0), radius=0.1, probability=1, adaptive="norm"
+    )
     for _ in optimizer.replay([0]):
         shifted = torch.cat([a, b]).detach()
         (a[0] + b[0]).backward()
     close(shifted, torch.tensor([3 + 0.1 * 25 / 13, 4, 12 + 0.1 * 144 / 13]))
+
+
+def scalar(probability, value=1.0):
+    w = nn.Parameter(torch.tensor(value))
+    return w, ro.SharpnessMetaOptimizer(torch.optim.SGD([w], 0.1), probability=probability)
+
+
+@pytest.mark.parametrize("probability", [0, 0.01, 1])
+def test_a_closure_adds_to_new_gradients_and_clears_spent_ones(probability):
+    w, optimizer = scalar(probability, 0.0)
+    (5 * w).backward()
+    for _ in range(3):
+        optimizer.step(lambda: w.backward())
+    assert w.item() == pytest.approx(-0.8)
+
+
+@pytest.mark.parametrize("probability", [0.01, 1])
+def test_backward_after_the_loop_is_stopped_at_the_first_update(probability):
+    w, optimizer = scalar(probability)
+    sum(w * task for task in optimizer.replay([1, 2])).backward()
+    with pytest.raises(RuntimeError, match="inside the replay"):
+        optimizer.step()
+    assert w == 1
+
+
+@pytest.mark.parametrize("probability", [0.01, 1])
+def test_another_optimizers_parameters_get_their_gradient_once(probability):
+    (w, optimizer), other = scalar(probability), nn.Parameter(torch.tensor(1.0))
+    other.grad = torch.tensor(10.0)
+    for _ in optimizer.replay([0]):
+        (w + 3 * other).backward()
+    assert other.grad == 13
+
+
+@pytest.mark.parametrize("probability", [0.01, 1])
+@pytest.mark.parametrize("through", ["module", "adapter"])
+@pytest.mark.parametrize("interface", ["closure", "replay"])
+def test_tasks_drawn_inside_are_stopped_at_the_first_update(probability, through, interface):
+    model, loader = perceptron(), iter([random_tasks() for _ in range(2)])
+    robust = ro.AdversarialAdapter(ro.MAML(model, 0.1), F.cross_entropy)
+    optimizer, before = always(model, probability=probability), vector(model.parameters())
+
+    def body():
+        tasks = next(loader)
+        robust.backward(tasks) if through == "adapter" else loss_of(model, tasks.query_x).backward()
+
+    with pytest.raises(RuntimeError, match="Draw the tasks before"):
+        optimizer.step(body) if interface == "closure" else [body() for _ in optimizer.replay([0])]
+    assert torch.equal(vector(model.parameters()), before)
+
+
+def test_a_metric_that_would_count_twice_is_named_at_the_first_update():
+    def update(guarded):
+        (w, optimizer), error = scalar(0.01), 0.0
+        for task in optimizer.replay([1, 2]):
+            (loss := w * task).backward()
+            error += loss.item() * (not (guarded and optimizer.repeating))
+        return error
+
+    assert update(guarded=True) == 3
+    with pytest.raises(RuntimeError, match=r"`error`.*repeating"):
+        update(guarded=False)
+
+
+@pytest.mark.parametrize("probability", [0, 0.01, 1])
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.filterwarnings("ignore:The gradient is not finite")
+def test_only_the_update_that_overflows_is_dropped(probability, scaled):
+    w, scaler = nn.Parameter(torch.ones(1).float()), torch.amp.GradScaler("cpu", enabled=scaled)
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD([w], 0.1), probability=probability)
+    for slope in torch.inf, 1, 1:
+        optimizer.zero_grad()
+        for _ in optimizer.replay([0]):
+            scaler.scale(slope * w.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert w.item() == pytest.approx(0.8)
+
+
+def test_a_nan_gradient_under_a_finite_loss_reaches_no_weight():
+    w, optimizer = scalar(0, 0.0)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step(lambda: (w * w).sqrt().backward())
+    assert w == 0
+
+
+def test_state_dict_hooks_fire_in_order():
+    (_, optimizer), fired = scalar(0.5), []
+    for name in "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post":
+        getattr(optimizer, f"register_{name}_hook")(lambda *_, name=name: fired.append(name))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert fired == [
+        "state_dict_pre",
+        "state_dict_post",
+        "load_state_dict_pre",
+        "load_state_dict_post",
+    ]
+
+
+def test_distributed_checkpoints_keep_the_coin(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import (
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    model = perceptron()
+    saved, loaded = (
+        ro.SharpnessMetaOptimizer(torch.optim.Adam(model.parameters()), seed=s) for s in (1, 2)
+    )
+    checkpoint.save(get_optimizer_state_dict(model, saved), checkpoint_id=tmp_path)
+    checkpoint.load(state := get_optimizer_state_dict(model, loaded), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, loaded, state)
+    first, second = ([len(list(each.replay([0]))) for _ in range(30)] for each in (saved, loaded))
+    assert first == second

@@ -46,10 +46,3 @@ def robustopt_commands() -> dict[str, Any]:
     from robustopt_graph import commands
 
     return {"classify": commands.classify, "evaluate": commands.evaluate}
-
-
-@ro.hookimpl
-def robustopt_descent(learner: Any) -> Any:
-    # The module's name tells without importing the graph libraries for every learner.
-    ours = type(learner).__module__.startswith("robustopt_graph.")
-    return learner.descent if ours and type(learner) is graph.ProtoMAML else None

@@ -14,7 +14,7 @@ _SOFT_SCALE = 4.0
 """The same for soft k-means, where a doubtful query should count for both sides."""
 
 
-class Prototypes(nn.Module):
+class Prototypes(ro.SolvedHead):
     """Scores each class by the cosine between an embedded node and the class's row of the head.
 
     Args:
@@ -25,20 +25,22 @@ class Prototypes(nn.Module):
     """
 
     def __init__(self, body: nn.Module, width: int, ways: int, trimmed: bool = True) -> None:
-        super().__init__()
-        self.body = body
+        super().__init__(body, ways)
         self.head = nn.Parameter(torch.zeros(ways, width))
         self.trimmed = trimmed
 
+    def score(self, z: Tensor) -> Tensor:
+        return SCALE * super().score(z)
+
     def forward(self, x: Tensor) -> Tensor:
-        return SCALE * self.embed(x) @ self.head.mT
+        return self.score(self.embed(x))
 
     def embed(self, x: Tensor) -> Tensor:
         return F.normalize(self.body(x), dim=-1)
 
-    def means(self, z: Tensor, y: Tensor) -> Tensor:
+    def solve(self, z: Tensor, y: Tensor) -> Tensor:
         """Return the unit-length class means of embeddings, ``[*tasks, ways, width]``."""
-        members = (y[..., None] == torch.arange(len(self.head), device=y.device)).to(z.dtype)
+        members = self.members(z, y)
         means = F.normalize(members.mT @ z, dim=-1)
         if self.trimmed:
             belief = (3 * z @ means.mT).softmax(-1)
@@ -51,7 +53,7 @@ class Prototypes(nn.Module):
         The classes' estimated sizes count for a little, so that a large one is not split. However
         many the queries are, they weigh at most ten for each class, so the examples keep their say.
         """
-        means, ways = self.means(z, y), len(self.head)
+        means, ways = self.solve(z, y), len(self.head)
         anchors = 1.5 * means * F.one_hot(y, ways).sum(-2)[..., None]
         share, logits = min(1, 10 * ways / queries.shape[-2]), _SOFT_SCALE * queries @ means.mT
         for _ in range(10):
@@ -61,7 +63,7 @@ class Prototypes(nn.Module):
         return SCALE / _SOFT_SCALE * logits
 
 
-class ProtoMAML(ro.MAML):
+class ProtoMAML(ro.ClosedForm):
     """MAML on the head of `Prototypes`, from the class means (Triantafillou et al., 2020).
 
     Args:
@@ -74,15 +76,11 @@ class ProtoMAML(ro.MAML):
     def __init__(self, module: Prototypes, lr: float = 0.05) -> None:
         if not isinstance(module, Prototypes):
             raise ValueError("proto-maml needs the backbone hop-mix or smoothed.")
-        super().__init__(module, lr, adapted=["head"])
+        super().__init__(module, lr)
         self.log_rate = nn.Parameter(torch.tensor(0.0))
 
     def descent(self) -> ro.Descent:
-        return replace(
-            super().descent(),
-            rates={"head": self.lr * self.log_rate.exp()},
-            start=lambda model, x, y: {"head": model.means(model.embed(x), y)},
-        )
+        return replace(super().descent(), rates={"head": self.lr * self.log_rate.exp()})
 
 
 def soft_error(outputs: Tensor, y: Tensor) -> Tensor:

@@ -29,18 +29,22 @@ def robustopt_descent(learner: Any) -> Callable[[], Any] | None:
     return describe
 
 
-@ro.hookimpl
+@ro.hookimpl(trylast=True)
 def robustopt_update(learner: Any) -> Callable[..., None] | None:
     """Let GBML and the subclasses of MAML pass over frozen and unused parameters."""
     algorithms = sys.modules.get("learn2learn.algorithms")
     if algorithms is None or not isinstance(learner, algorithms.MAML | algorithms.GBML):
         return None
 
+    # A transform that adapts takes its gradient through the step before.
+    needs_history = isinstance(learner, algorithms.GBML) and learner.adapt_transform
+
     def update(clone: Any, loss: Any, order: ro.Order) -> None:
         clone.allow_unused = clone.allow_nograd = True
-        clone.first_order |= order is not ro.Order.SECOND
+        clone.first_order |= order is not ro.Order.SECOND and not needs_history
         clone.adapt(loss)
 
+    vars(update)["needs_history"] = needs_history
     return update
 
 

@@ -1,5 +1,6 @@
 """learn2learn's ``Taskset`` as a source of tasks."""
 
+import random
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ def draw(taskset: Any, count: int, shots: int) -> ro.Tasks:
     """Sample a batch. The first ``shots`` samples of each label are a task's support set."""
     tasks = []
     for _ in range(count):
-        x, y = taskset.sample()
+        x, y = _sample(taskset)
         support = (y[:, None] == y).tril(-1).sum(1) < shots
         if support.all():
             raise ValueError(
@@ -25,6 +26,17 @@ def draw(taskset: Any, count: int, shots: int) -> ro.Tasks:
     if len({(len(task[1]), len(task[3])) for task in tasks}) > 1:
         return ro.Tasks.pad(tasks)
     return ro.Tasks(*map(torch.stack, zip(*tasks, strict=True)))
+
+
+def _sample(taskset: Any) -> Any:
+    """Sample so that the result follows from the random state, and not from what is cached."""
+    if getattr(taskset, "num_tasks", -1) < 0:
+        return taskset.sample()
+    index = random.randrange(taskset.num_tasks)
+    if index not in taskset.sampled_descriptions:
+        with ro.seeded(index):
+            taskset.sampled_descriptions[index] = taskset.sample_task_description()
+    return taskset[index]
 
 
 class Tasksets(ro.Settings):
@@ -46,7 +58,8 @@ class Tasksets(ro.Settings):
         )
         if train is None or test is None:
             raise ValueError("The data needs a train and a test taskset.")
-        ways = int(train(1, rng).support_y.max()) + 1
+        # The head must have room for the most ways, which are often those of the test.
+        ways = max(int(s(1, rng).support_y.max()) + 1 for s in (train, validation, test) if s)
         return [ro.Split(train=train, validation=validation, test=test, outputs=ways)]
 
     def _draw(self, taskset: Any, count: int, rng: Generator) -> ro.Tasks:

@@ -2,7 +2,7 @@
 
 import operator
 import random
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
 from robustopt._torch.borrowing import Observer
-from robustopt._torch.cloning import clone_module
+from robustopt._torch.cloning import Slots, clone_module
 from robustopt._torch.watching import PLAIN, Refusal
 
 _STANDARD = vars(nn.Module()).keys() - {"training"} | {"_compiled_call_impl"}
@@ -55,7 +55,18 @@ class Survey:
                         places += name, tensor.shape, tensor.dtype, tensor.device
         self.settings = self.summary()
         self.is_stock &= _OPAQUE not in self.settings
-        self.state = self.settings, tuple(places)
+        self.state: Hashable = self.settings, tuple(places)
+
+    def holding(self, others: Mapping[str, Tensor]) -> "Survey":
+        """Return a survey of a copy in which some parameters are replaced."""
+        assert self.module is not None
+        twin = clone_module(self.module)
+        slots = Slots(twin, others)
+        slots.fill([others[name].detach().requires_grad_() for name in slots.names])
+        survey = Survey(twin)
+        # The copy's layers are new at every call, and say nothing that the original's do not.
+        survey.state = self.state, tuple((w.shape, w.dtype) for w in others.values())
+        return survey
 
     def summary(self) -> tuple[Hashable, ...]:
         return tuple(

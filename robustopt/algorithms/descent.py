@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+T = TypeVar("T")
 Rate = float | Tensor
 
 FIRST_ORDER_PASS: ContextVar[bool] = ContextVar("first_order_pass", default=False)
@@ -31,15 +32,29 @@ class Descent:
         module: The model, holding the prior.
         rates: The inner rate of each adapted parameter, by its name in ``named_parameters()``.
             A rate is a number, or a tensor that broadcasts to the parameter and may be learned.
+        later: The rates of the second step, the third and so on, where they differ. The last hold
+            from there on.
         first_order: Treat the inner gradients as constants.
         start: ``start(model, x, y)`` returns, by name, the adapted parameters that begin at a
             function of one task's support set instead of the prior, such as its class means.
+            They may differ from the prior in shape.
     """
 
     module: nn.Module
     rates: Mapping[str, Rate]
     first_order: bool = False
     start: Callable[[Any, Any, Tensor], Mapping[str, Tensor]] | None = None
+    later: Sequence[Mapping[str, Rate]] = ()
+
+    @property
+    def schedule(self) -> list[dict[str, Rate]]:
+        return [dict(rates) for rates in (self.rates, *self.later)]
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether `start` gives the final weights, so that steps would be wasted."""
+        rates = (rate for rates in self.schedule for rate in rates.values())
+        return self.start is not None and not any(isinstance(r, Tensor) or r for r in rates)
 
     def limited(self, order: Order) -> Order:
         """Return the order that this descent gives where the caller asks for one."""
@@ -58,6 +73,10 @@ def descend(
         else torch.add(weight, slope, alpha=-rate)
         for weight, slope, rate in zip(weights, slopes, rates, strict=True)
     ]
+
+
+def at_step(schedule: Sequence[T], step: int) -> T:
+    return schedule[min(step, len(schedule) - 1)]
 
 
 def release(weight: Tensor) -> Tensor:

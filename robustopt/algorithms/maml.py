@@ -1,13 +1,14 @@
 """Model-agnostic meta-learning (Finn et al., 2017)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robustopt._torch.cloning import Slots, clone_module
-from robustopt.algorithms.descent import Descent, Rate, descend
+from robustopt.algorithms.descent import Descent, Rate, at_step, descend
 
 
 class MAML(nn.Module):
@@ -35,6 +36,7 @@ class MAML(nn.Module):
         if not isinstance(lr, Tensor) and not 0 <= lr < float("inf"):
             raise ValueError(f"lr must be finite and not negative, not {lr}.")
         self.module = module
+        self._steps = 0
         self.lr = lr
         self.first_order = first_order
         self.adapted = [adapted] if isinstance(adapted, str) else adapted
@@ -64,15 +66,56 @@ class MAML(nn.Module):
 
     def adapt(self, loss: Tensor, first_order: bool | None = None) -> None:
         """Take one differentiable step down the loss. Call it on a clone."""
-        rates = self.descent().rates
+        rates = at_step(self.descent().schedule, self._steps)
         weights = list(Slots(self.module, rates))
         if any(isinstance(weight, nn.Parameter) for weight in weights):
             raise RuntimeError("adapt() would overwrite the prior. Call it on a clone().")
         second_order = not (self.first_order if first_order is None else first_order)
         slopes = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
+        self._steps += 1
         # A checkpointed pass is run again later, and must then find the weights that it had.
         self.module = clone_module(self.module)
         Slots(self.module, rates).fill(descend(weights, slopes, list(rates.values())))
+
+
+class MAMLPlusPlus(MAML):
+    """MAML with a meta-learned rate for each parameter and step (Antoniou et al., 2019).
+
+    The adapter's ``step_weights`` give the multi-step loss of that paper.
+
+    Args:
+        module: The model.
+        lr: Where every rate begins.
+        steps: How many steps have rates of their own. Any further step takes the last ones.
+        first_order: Treat the inner gradients as constants.
+        adapted: As for `MAML`.
+
+    Attributes:
+        rates: ``[steps, parameters]``, in the order of the model's parameters.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: float,
+        steps: int,
+        first_order: bool = False,
+        *,
+        adapted: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(module, lr, first_order, adapted=adapted)
+        if steps < 1:
+            raise ValueError(f"steps must be at least 1, not {steps}.")
+        weights = list(module.parameters())
+        self.rates = nn.Parameter(weights[0].new_full((steps, len(weights)), lr))
+
+    def descent(self) -> Descent:
+        descent, names = super().descent(), [name for name, _ in self.module.named_parameters()]
+        first, *later = (
+            {name: rate for name, rate in zip(names, row, strict=True) if name in descent.rates}
+            for row in self.rates
+        )
+        return replace(descent, rates=first, later=later)
 
 
 def _within(name: str, part: str) -> bool:

@@ -1,7 +1,8 @@
 """Reptile (Nichol et al., 2018)."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ class Reptile(nn.Module):
         optimizer: Builds the inner optimizer from parameters and ``lr``, such as
             ``torch.optim.Adam``. The default is plain gradient descent, which batches.
         carry_state: Start each task with the inner optimizer's state from the task before, as
-            learn2learn's example does. Evaluation reads that state and never changes it.
+            learn2learn's example does. Under an adapter, only a task whose meta-loss is
+            backpropagated changes that state.
     """
 
     def __init__(
@@ -76,6 +78,26 @@ class Reptile(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._carried = dict(state)
+
+
+@contextmanager
+def provisionally(learners: Iterable[Any]) -> Iterator[Callable[[Any], None]]:
+    """Take back what the block adds to Reptile's carried state. Yield a hook that adds it again."""
+    carriers = [
+        learner for learner in learners if isinstance(learner, Reptile) and learner.carry_state
+    ]
+    before = [learner.get_extra_state() for learner in carriers]
+    after: list[Any] = []
+
+    def restore(states: list[Any]) -> None:
+        for learner, state in zip(carriers, states, strict=True):
+            learner.set_extra_state(state)
+
+    try:
+        yield lambda _: restore(after)
+    finally:
+        after += (learner.get_extra_state() for learner in carriers)
+        restore(before)
 
 
 def reptile_objective(prior: Sequence[Tensor], adapted: Sequence[Tensor]) -> Tensor:

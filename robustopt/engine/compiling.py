@@ -11,8 +11,8 @@ from robustopt._torch.borrowing import LENDER, RandomState
 from robustopt._torch.trees import tensors, tree_flatten, tree_unflatten
 from robustopt.engine.plan import Job, Plan
 from robustopt.engine.reading import Memo, shapes
-from robustopt.engine.run import Engine
-from robustopt.tasks import Tasks
+from robustopt.engine.run import Engine, Result
+from robustopt.tasks import Tasks, joined
 
 
 class Compiled:
@@ -24,8 +24,8 @@ class Compiled:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._graphs = engine, Memo()
 
-    def __call__(self, plan: Plan, job: Job) -> Tensor:
-        """Return the summed meta-loss, whose ``backward()`` only hands out the gradients."""
+    def __call__(self, plan: Plan, job: Job) -> list[Result]:
+        """Return the result, whose loss only hands out known gradients in ``backward()``."""
         if plan.layout is None:
             raise ValueError(f"compile=True needs a batched learner, but {plan.path.reason}.")
         assert isinstance(plan.tasks, Tasks)
@@ -34,7 +34,15 @@ class Compiled:
         leaves, structure = tree_flatten((vars(plan.tasks), plan.runs, [*plan.found.values()]))
         given = tensors(leaves)
         others = [leaf.requires_grad if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        how = plan.path, plan.layout, plan.order, *plan.criteria, LENDER.get() is None
+        how = (
+            plan.path,
+            plan.layout,
+            plan.order,
+            plan.updates,
+            job.both,
+            *plan.criteria,
+            LENDER.get() is None,
+        )
 
         def run(*inputs: Tensor) -> Any:
             supply = iter(inputs)
@@ -42,16 +50,18 @@ class Compiled:
             tasks, runs, found = tree_unflatten(filled, structure)
             found = dict(zip(plan.found, found, strict=True))
             own = replace(plan, tasks=Tasks(**tasks), runs=runs, found=found)
-            loss = torch.stack(list(self._engine.results(own, job))).sum()
+            results = list(self._engine.results(own, job))
+            loss = torch.stack([result.loss for result in results]).sum()
             wanted = [x for x in inputs if x.requires_grad]
-            return loss.detach(), torch.autograd.grad(loss, wanted, allow_unused=True)
+            outputs = joined([result.outputs for result in results])
+            return loss.detach(), torch.autograd.grad(loss, wanted, allow_unused=True), outputs
 
         graph = self._graphs.of((how, shapes(*given), repr(others)), lambda: _compile(run, given))
         with torch.no_grad():
-            loss, slopes = graph(*(tensor.detach() for tensor in given))
+            loss, slopes, outputs = graph(*(tensor.detach() for tensor in given))
         pairs = zip((x for x in given if x.requires_grad), slopes, strict=True)
         weights, slopes = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-        return _Differentiated.apply(loss, slopes, *weights)
+        return [Result(_Differentiated.apply(loss, slopes, *weights), outputs)]
 
 
 def _compile(run: Callable[..., Any], given: list[Tensor]) -> Callable[..., Any]:

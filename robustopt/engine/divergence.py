@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from robustopt._torch.trees import tree_leaves
+from robustopt._torch.trees import tensors, tree_leaves
 from robustopt.tasks import Task
 
 
@@ -15,7 +15,7 @@ def diagnose(tasks: Iterable[Sequence[Any]], parameters: Iterable[Tensor]) -> Ex
         for name, value in zip(Task._fields, task, strict=True):
             if not _is_finite(tree_leaves(value)):
                 return ValueError(f"{name} of task {index} holds NaN or infinite values.")
-        if not (len(task[1]) and len(task[3])):
+        if not all(len(tensors(y, x)[0]) for x, y in (task[:2], task[2:])):
             return ValueError(f"Task {index} has an empty support or query set; check its mask.")
     if not _is_finite(parameters):
         return FloatingPointError(

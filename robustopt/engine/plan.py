@@ -5,7 +5,7 @@ operations is on the list, and its code has just done the same again.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
@@ -21,7 +21,7 @@ from robustopt.adversaries import Adversary
 from robustopt.algorithms.descent import Descent, Order
 from robustopt.algorithms.reptile import reptile_objective
 from robustopt.engine.costs import is_span_cheaper, why_loop_is_cheaper
-from robustopt.engine.reading import Memo, Reader, Subject, shapes
+from robustopt.engine.reading import Memo, Subject, shapes
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.circuit import Circuit
 from robustopt.learners.layout import Layout
@@ -57,12 +57,14 @@ class Job(NamedTuple):
         outputs: Return the outputs on the queries, instead of the summed meta-loss.
         attack: Shifts the queries before those outputs are taken.
         loss: What counts on the queries, in place of the learner's own meta-objective.
+        both: Return the outputs beside the meta-loss.
     """
 
     order: Order
     outputs: bool = False
     attack: Adversary | None = None
     loss: Loss | None = None
+    both: bool = False
 
     @property
     def is_training(self) -> bool:
@@ -85,6 +87,7 @@ class Plan:
         places: Where they stand in the batch, if they are only a part of it.
         layout: The model's circuits.
         order: How much of the adaptation the meta-gradient sees.
+        updates: The number of inner updates.
         criteria: The loss on the support set, and that on the queries if it is needed.
         runs: The priors.
         found: The other tensors that each circuit and criterion reads.
@@ -95,6 +98,7 @@ class Plan:
     places: Tensor | None = None
     layout: Layout | None = None
     order: Order = Order.NONE
+    updates: int = 0
     criteria: Sequence[Criterion] = ()
     runs: Sequence[Run] = ()
     found: dict[Any, Any] = field(default_factory=dict)
@@ -108,7 +112,7 @@ class Planner:
     ) -> None:
         self._compiled = compiled
         self._runs, self._loss, self._rule, self._forced = runs, loss, rule, forced
-        self._reader, self._layouts = Reader(), Memo()
+        self._reader, self._layouts = runs[0].reader, Memo()
         self.verdicts = Memo()
 
     def plans(self, tasks: AnyTasks, job: Job, places: Tensor | None = None) -> list[Plan]:
@@ -147,13 +151,13 @@ class Planner:
     def _batched(self, descents: list[Descent], tasks: Tasks, job: Job, places: Any) -> Plan:
         surveys = [Survey(descent.module) for descent in descents]
         subject, descent = _subject(descents, surveys, tasks), descents[0]
-        runs = [Run(s.tensors, dict(d.rates)) for d, s in zip(descents, surveys, strict=True)]
+        runs = [Run(s.tensors, d.schedule) for d, s in zip(descents, surveys, strict=True)]
         rule, objective = self._rule, self._runs[0].objective if job.is_training else None
         both = rule.adversary, job.on_queries(rule, objective)
         adversaries = [adversary for adversary in both if adversary is not None]
         found: dict[Any, Any] = {}
 
-        def read(function: Any, *batch: Any, attacked: bool = False) -> Circuit:
+        def read(subject: Subject, function: Any, *batch: Any, attacked: bool = False) -> Circuit:
             try:
                 site = rule.site if attacked else None
                 circuit, given = self._reader.model(subject, function, batch, site)
@@ -162,13 +166,19 @@ class Planner:
             found[circuit] = [None if n else t for n, t in zip(circuit.found, given, strict=True)]
             return circuit
 
-        support = query = read(call, tasks.support_x, attacked=bool(adversaries))
+        start, sizes = None, {name: runs[0].tensors[name].shape for name in subject.adapted}
+        if descent.start is not None:
+            start = read(subject, descent.start, tasks.support_x, tasks.support_y)
+            begun = {n: w for n, w in start.recording.example.items() if n in sizes}
+            survey = subject.survey.holding(begun)
+            subject = replace(subject, survey=survey, state=(subject.state, survey.state))
+            sizes |= {name: weight.shape for name, weight in begun.items()}
+        unseen = objective is not None and not job.both
+        support = query = read(subject, call, tasks.support_x, attacked=bool(adversaries))
         alike = shapes(tasks.support_x) == shapes(tasks.query_x)
-        if not (objective or (alike and support.is_unconditional(tasks.support_x, tasks.query_x))):
-            query = read(call, tasks.query_x, attacked=bool(adversaries))
-        begin = descent.start
-        start = None if begin is None else read(begin, tasks.support_x, tasks.support_y)
-        layout = self._layout(support, None if objective else query, start, runs)
+        if not (unseen or (alike and support.is_unconditional(tasks.support_x, tasks.query_x))):
+            query = read(subject, call, tasks.query_x, attacked=bool(adversaries))
+        layout = self._layout(support, None if unseen else query, start, runs, sizes)
         _check_found(found, runs)
         if tasks.is_padded and not all(circuit.is_rowwise for circuit in layout.circuits):
             raise _by_size(tasks, layout, subject)
@@ -187,16 +197,16 @@ class Planner:
             raise _Reason("running statistics need the tasks in their order")
 
         order = descent.limited(job.order)
-        path = self._path(layout, runs, tasks, adversaries, objective, order)
-        return Plan(path, tasks, places, layout, order, criteria, runs, found)
+        updates = 0 if descent.is_solved else rule.updates(order)
+        path = self._path(layout, runs, tasks, adversaries, objective, order, updates)
+        return Plan(path, tasks, places, layout, order, updates, criteria, runs, found)
 
-    def _layout(self, support: Circuit, query: Any, start: Any, runs: list[Run]) -> Layout:
-        names = runs[0].rates
-        each = [name for run in runs for name, r in run.rates.items() if _has_many(r)]
-        whole = frozenset(names if self._rule.reads_weights else each)
+    def _layout(
+        self, support: Circuit, query: Any, start: Any, runs: list[Run], sizes: Any
+    ) -> Layout:
+        whole = frozenset(sizes if self._rule.reads_weights else _with_many_rates(runs))
         if start is not None:
             whole = whole.union(start.recording.example)
-        sizes = {name: runs[0].tensors[name].shape for name in names}
         make = partial(Layout, support, query, start, sizes, whole, len(runs) > 1)
         return self._layouts.of((support, query, start, whole, *sizes.values()), make)
 
@@ -208,13 +218,16 @@ class Planner:
         adversaries: list[Adversary],
         objective: Any,
         order: Order,
+        updates: int,
     ) -> Path:
         why_not = _why_not_span(layout, runs, tasks, adversaries, objective)
+        if self._rule.is_multi_step(order):
+            why_not = why_not or "the loss looks at the queries after each step"
         if self._forced == "span" and why_not:
             raise _Reason(why_not)
         if self._forced:
             return Path(self._forced, "it was asked for")
-        cost = partial(why_loop_is_cheaper, layout, len(tasks), self._rule.updates, order)
+        cost = partial(why_loop_is_cheaper, layout, len(tasks), updates, order)
         if not why_not and is_span_cheaper(layout) and (self._compiled or not cost(True)):
             return Path("span", "the model starts with a linear layer on wide inputs")
         if not self._compiled and (reason := cost(False)):
@@ -261,13 +274,14 @@ def _subject(descents: list[Descent], surveys: list[Survey], tasks: Tasks) -> Su
     return Subject(surveys[0], adapted, len(descents) > 1, (surveys[0].state, casts))
 
 
-def _has_many(rate: Any) -> bool:
-    return isinstance(rate, Tensor) and rate.numel() > 1
+def _with_many_rates(runs: list[Run]) -> set[str]:
+    rates = (item for run in runs for step in run.rates for item in step.items())
+    return {name for name, rate in rates if isinstance(rate, Tensor) and rate.numel() > 1}
 
 
 def _check_found(found: dict[Circuit, list[Tensor | None]], runs: list[Run]) -> None:
     others = {id(tensor) for tensor in tensors(*found.values())}
-    if others and not others.isdisjoint(id(runs[0].tensors[name]) for name in runs[0].rates):
+    if others and not others.isdisjoint(id(runs[0].tensors[name]) for name in runs[0].rates[0]):
         raise Refusal("reaches an adapted weight through a closure or a plain list")
     if others and len(runs) > 1:
         raise Refusal("reads a tensor that is no parameter or buffer, and may differ between runs")
@@ -278,7 +292,7 @@ def _why_not_span(
 ) -> str | None:
     if layout.entry is None:
         return "the model does not start with an adapted, untied linear layer"
-    if any(_has_many(run.rates[layout.entry[0]]) for run in runs):
+    if layout.entry[0] in _with_many_rates(runs):
         return "a rate for each weight leaves the span"
     if objective not in (None, reptile_objective):
         return "the meta-objective reads the whole weights"

@@ -117,7 +117,8 @@ class Reader:
             circuit = None
         if recording.counters or (circuit and circuit.writes):
             raise Refusal("writes to its buffers")
-        criterion = Criterion(loss, None if circuit and circuit.guards.nodes else circuit)
+        is_bare = all(isinstance(part, Tensor) for part in one)
+        criterion = Criterion(loss, None if circuit and circuit.guards.nodes else circuit, is_bare)
         known[:] = [(recording, criterion)]
         return criterion, given[count:]
 

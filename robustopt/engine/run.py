@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from robustopt._torch.devices import keep_freed_memory
 from robustopt._torch.recorder import is_autocast
-from robustopt._torch.trees import tree_map, tree_map_only
+from robustopt._torch.trees import tree_leaves, tree_map, tree_map_only
+from robustopt._torch.watching import PLAIN
 from robustopt._torch.witness import show
 from robustopt.adversaries import Adversary
 from robustopt.engine.chunking import chunks
@@ -22,7 +23,14 @@ from robustopt.learners.span import SpanLearner
 from robustopt.learners.stacked import StackedLearner
 from robustopt.objectives import Loss, Objective
 from robustopt.rule import Learner, Rule, attacked
-from robustopt.tasks import AnyTasks, Inputs, Tasks, joined, unbound
+from robustopt.tasks import AnyTasks, Inputs, Tasks, joined, plain, unbound
+
+
+class Result(NamedTuple):
+    """The summed loss of some tasks and their outputs, each where the job asks for it."""
+
+    loss: Any
+    outputs: Any
 
 
 class Engine:
@@ -45,64 +53,65 @@ class Engine:
     def plans(self, tasks: AnyTasks, job: Job) -> list[Plan]:
         if not len(tasks) or len(tasks) % len(self.runs):
             raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self.runs)} run(s).")
+        unlabelled = tasks.query_y is None if isinstance(tasks, Tasks) else tasks[0][3] is None
+        own_objective = job.is_training and self.runs[0].objective is not None
+        if unlabelled and not (own_objective or (job.outputs and job.attack is None)):
+            raise ValueError("query_y is None, but a loss or an attack on the queries needs it.")
         show(*vars(tasks).values() if isinstance(tasks, Tasks) else tasks)
         for run in self.runs:
             if run.is_lazy:
                 run.materialise(next(iter(tasks))[0])
         return self.planner.plans(tasks, job)
 
-    def results(self, plan: Plan, job: Job) -> Iterator[Any]:
+    def results(self, plan: Plan, job: Job) -> Iterator[Result]:
         """Yield the job's result for each chunk of the plan's tasks, in their order."""
         return self._loop(plan.tasks, job) if plan.layout is None else self._batched(plan, job)
 
-    def outputs(self, tasks: AnyTasks, job: Job) -> Any:
-        """Return the outputs on every task's queries, ``[tasks, queries, ...]``."""
-        plans = self.plans(tasks, job)
-        parts = [part for plan in plans for part in self.results(plan, job)]
+    def assembled(self, tasks: AnyTasks, plans: list[Plan], parts: list[Any]) -> Any:
+        """Join the plans' outputs as ``[tasks, queries, ...]``, in the order of the tasks."""
+        if strange := [x for x in tree_leaves(parts[0]) if not isinstance(x, (Tensor, *PLAIN))]:
+            raise TypeError(
+                f"The model returns a {type(strange[0]).__name__}, which cannot be stacked over "
+                "tasks. Let it return tensors, or tuples or mappings of them."
+            )
         if not isinstance(tasks, Tasks):
             return tree_map(_padded, *parts)
         if plans[0].places is None:
             return joined(parts)
-        rows = [task for part in parts for task in unbound(part, None)]
-        places = torch.cat([plan.places for plan in plans if plan.places is not None]).tolist()
-        padded = [
-            getattr(plan.tasks, "query_mask", None) is not None
-            for plan in plans
-            for _ in range(len(plan.tasks))
-        ]
-        mask, ordered = tasks.query_mask, {}
-        for place, row, is_padded in zip(places, rows, padded, strict=True):
-            ordered[place] = _placed(row, None if mask is None or is_padded else mask[place, None])
+        rows, ordered = (task for part in parts for task in unbound(part, None)), {}
+        for plan in plans:
+            assert isinstance(plan.tasks, Tasks) and plan.places is not None
+            mask = tasks.query_mask if plan.tasks.query_mask is None else None
+            for place in plan.places.tolist():
+                ordered[place] = _placed(next(rows), None if mask is None else mask[place, None])
         return joined([ordered[place] for place in range(len(tasks))])
 
-    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Any]:
+    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Result]:
         each, mask = len(tasks) // len(self.runs), getattr(tasks, "query_mask", None)
-        on_queries = self._on_queries(job)
-        for index, (support_x, support_y, x, y) in enumerate(tasks):
-            run = self.runs[index // each]
-            learner = run.open(job.order, self.rule)
+        for index, task in enumerate(tasks):
+            run, (support_x, support_y, x, y) = self.runs[index // each], map(plain, task)
+            learner, support = run.open(job.order, self.rule), Objective(self.loss, support_y)
             with run.kernels():
-                self.rule.adapt(learner, support_x, Objective(self.loss, support_y), on_queries)
-            result = self._result(learner, lambda x=x: x, Objective(job.loss or self.loss, y), job)
-            if job.outputs:
-                real = None if mask is None else mask[index, None]
-                result = _placed(result, real)
-            yield result
+                self.rule.adapt(learner, support_x, support, self._on_queries(job))
+            query = Objective(job.loss or self.loss, y)
+            loss, outputs = self._result(learner, lambda x=x: x, query, job)
+            yield Result(loss, _placed(outputs, None if mask is None else mask[index, None]))
 
-    def _batched(self, plan: Plan, job: Job) -> Iterator[Any]:
+    def _batched(self, plan: Plan, job: Job) -> Iterator[Result]:
         layout, span = plan.layout, plan.path.kind == "span"
         assert layout is not None and isinstance(plan.tasks, Tasks)
-        most = chunk_size(layout, self.rule.updates, plan.order, span, self._memory)
+        most = chunk_size(layout, plan.updates, plan.order, span, self._memory)
         device = plan.tasks.device.type
         for runs, tasks in chunks(len(plan.runs), plan.tasks, most):
             # A recording holds the casts that autocast made.
             with torch.autocast(device, enabled=False) if is_autocast(device) else nullcontext():
                 build = SpanLearner if span else StackedLearner
                 learner = build(layout, plan.runs[runs], plan.found, len(tasks), plan.order)
+                learner.is_solved = not plan.updates
                 result = self._chunk(learner, plan, tasks, job)
             yield result
 
-    def _chunk(self, learner: StackedLearner, plan: Plan, tasks: Tasks, job: Job) -> Any:
+    def _chunk(self, learner: StackedLearner, plan: Plan, tasks: Tasks, job: Job) -> Result:
         sets = (tasks.support_y, tasks.support_mask), (tasks.query_y, tasks.query_mask)
         objectives = [c.bind(plan.found[c], *s) for c, s in zip(plan.criteria, sets, strict=False)]
         support = learner.support(_without_padding(tasks.support_x, tasks.support_mask))
@@ -111,27 +120,33 @@ class Engine:
         queries = partial(
             learner.query, _without_padding(x, mask), self._on_queries(job) is not None
         )
-        result = self._result(learner, queries, objectives[-1], job)
+        loss, outputs = self._result(learner, queries, objectives[-1], job)
         learner.write_buffers()
-        return _without_padding(result, mask) if job.outputs else result
+        return Result(loss, _without_padding(outputs, mask))
 
     def _on_queries(self, job: Job) -> Adversary | None:
         return job.on_queries(self.rule, self.runs[0].objective)
 
     def _result(
         self, learner: Learner, queries: Callable[..., Inputs], objective: Objective, job: Job
-    ) -> Any:
+    ) -> Result:
         """Do the job on an adapted learner."""
+        loss: Any = None
         if job.is_training and self.runs[0].objective is not None:
-            return self.runs[0].objective(*learner.ends())
-        x = queries()
-        if job.is_training:
-            return self.rule.query_loss(learner, x, objective)
-        if job.attack is not None:
+            loss = self.runs[0].objective(*learner.ends())
             with learner.scratch_buffers():
-                x = attacked(job.attack, learner, x, objective)
-        outputs = learner(x)
-        return tree_map_only(Tensor, Tensor.detach, outputs) if job.outputs else objective(outputs)
+                outputs = learner(queries()) if job.both else None
+        elif job.is_training:
+            loss, outputs = self.rule.query_loss(learner, queries(), objective)
+        else:
+            x = queries()
+            if job.attack is not None:
+                with learner.scratch_buffers():
+                    x = attacked(job.attack, learner, x, objective)
+            outputs = learner(x)
+            loss = None if job.outputs else objective(outputs)
+        wanted = job.outputs or job.both
+        return Result(loss, tree_map_only(Tensor, Tensor.detach, outputs) if wanted else None)
 
 
 def _without_padding(x: Inputs, mask: Tensor | None) -> Inputs:

@@ -1,20 +1,23 @@
 """The copy of a learner that the user's own loop adapts to one task."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from robustopt._torch.borrowing import LENDER
+from robustopt._torch.exporting import standalone
 from robustopt._torch.trees import tree_map_only
 from robustopt._torch.witness import show
 from robustopt.algorithms.descent import Order
+from robustopt.algorithms.reptile import Reptile
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
 from robustopt.objectives import Loss, Objective
 from robustopt.rule import Rule
-from robustopt.tasks import Inputs
+from robustopt.tasks import Inputs, plain
 
 
 class TaskLearner:
@@ -28,48 +31,93 @@ class TaskLearner:
         self._rule = rule
         self._loss = loss
         self._order = order
+        self._is_adapted = False
         self._learner: LoopLearner | None = None
         if not wrapped.is_lazy:
             self.opened(None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and kwargs:
-            return self.opened(None).run(lambda twin: twin(*args, **kwargs))
-        return self.opened(kwargs or args)(kwargs or args)
+        learner = self.opened(None if args and kwargs else kwargs or args)
+        # Before adapt_to, this may be a pass that `adapt` will differentiate twice.
+        with nullcontext() if self._is_adapted else self._wrapped.kernels():
+            return learner.run(lambda twin: twin(*args, **kwargs))
 
-    def adapt_to(self, x: Inputs, y: Tensor) -> "TaskLearner":
+    def adapt_to(self, x: Inputs, y: Any) -> "TaskLearner":
         """Take all the adapter's steps on a support set, and return this learner.
 
         Under ``torch.no_grad()`` it builds no graph, so memory does not grow with the steps.
 
         Args:
-            x: The model's input, a tuple of its positional inputs or a dict of its keywords.
+            x: The model's input, a tuple of its positional inputs or a mapping of its keywords.
             y: The targets.
         """
+        x, y = plain(x), plain(y)
         show(x, y)
         learner, tracked = self.opened(x), torch.is_grad_enabled()
-        if tracked:
-            with self._wrapped.kernels():
-                self._rule.adapt(learner, x, Objective(self._loss, y), self._rule.query_adversary)
-            return self
-        with inner_gradients():
-            learner.release()
-            return self.adapt_to(*usable((x, y)))
+        with inner_gradients(), self._wrapped.kernels():
+            if not tracked:
+                learner.release()
+                x, y = usable((x, y))
+            self._rule.adapt(learner, x, Objective(self._loss, y), self._rule.query_adversary)
+        self._is_adapted = True
+        return self
 
-    def meta_loss(self, x: Inputs = None, y: Tensor | None = None) -> Tensor:
-        """Return the learner's meta-objective: the query loss, or Reptile's distance."""
-        learner, objective = self.opened(x), self._wrapped.objective
-        if objective is not None:
-            return objective(*learner.ends())
-        if y is None:
-            raise TypeError("meta_loss needs the query inputs and targets.")
-        return self._rule.query_loss(learner, x, Objective(self._loss, y))
+    def adapt(self, loss: Tensor, first_order: bool | None = None, **_: Any) -> None:
+        """Take one step down any loss of this copy's, where the adapter has no adversary.
 
-    def adapt(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "A loss alone leaves the adversary no samples to attack. Replace the inner loop with "
-            "learner.adapt_to(support_x, support_y), which takes all the steps."
+        learn2learn's ``allow_unused`` and ``allow_nograd`` are accepted, and always hold.
+        """
+        if self._rule.adversary is not None or self._rule.reads_weights:
+            raise TypeError(
+                "A loss alone leaves the adversary no samples to attack. Replace the inner loop "
+                "with learner.adapt_to(support_x, support_y), which takes all the steps."
+            )
+        learner = self.opened(None)
+        order, learner.order = (
+            learner.order,
+            min(learner.order, Order.FIRST if first_order else Order.SECOND),
         )
+        try:
+            learner.adapt(loss)
+        finally:
+            learner.order = order
+        learner.step += 1
+
+    def meta_loss(self, x: Inputs = None, y: Any = None, *, return_outputs: bool = False) -> Any:
+        """Return the learner's meta-objective: the query loss, or Reptile's distance.
+
+        Args:
+            x: The queries. They are attacked as the adapter says.
+            y: Their targets.
+            return_outputs: Return the loss and the outputs on the clean queries.
+        """
+        x, learner, objective = plain(x), self.opened(x), self._wrapped.objective
+        if objective is not None:
+            loss = objective(*learner.ends())
+            with learner.scratch_buffers():
+                outputs = learner(x) if return_outputs else None
+        elif y is None:
+            raise TypeError("meta_loss needs the query inputs and targets.")
+        else:
+            x, y = usable((x, plain(y)))
+            tracked = torch.is_grad_enabled()
+            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+                loss, outputs = self._rule.query_loss(learner, x, Objective(self._loss, y))
+        prior = self._wrapped.learner
+        if (
+            isinstance(prior, Reptile)
+            and prior.carry_state
+            and loss.requires_grad
+            and not LENDER.get()
+        ):
+            loss.register_hook(lambda _: prior.set_extra_state(learner.twin.get_extra_state()))
+        return (loss, outputs) if return_outputs else loss
+
+    def export(self) -> nn.Module:
+        """Return the adapted model as an ordinary module of its own, in the mode that it is in."""
+        if self.module is None:
+            raise TypeError("export() needs a learner that is, or holds, an nn.Module.")
+        return standalone(self.module)
 
     @property
     def module(self) -> Any:
@@ -90,6 +138,9 @@ class TaskLearner:
                         raise RuntimeError("The model has lazy parameters: call adapt_to first.")
                     self._wrapped.materialise(x)
                 self._learner = self._wrapped.open(self._order, self._rule)
+            if isinstance(twin := self._learner.twin, Reptile):
+                # The copy keeps its carried state to itself until its meta-loss is backpropagated.
+                twin.set_extra_state(twin.get_extra_state())
         return self._learner
 
 

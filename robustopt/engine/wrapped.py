@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from robustopt._torch.cloning import rebind
 from robustopt._torch.kernels import twice_differentiable
 from robustopt.algorithms.descent import FIRST_ORDER_PASS, Order
+from robustopt.engine.reading import Reader
 from robustopt.extension.discovery import registry
 from robustopt.learners.loop import DescentCopy, LoopLearner, OwnClone, Update, model_of
 from robustopt.rule import Rule
@@ -21,6 +22,7 @@ class Wrapped:
     Attributes:
         describe: Returns its `Descent`; None if it adapts in some other way.
         objective: Its meta-objective, if that is not the query loss.
+        reader: What has been recorded of its model. That outlasts a change of settings.
     """
 
     def __init__(self, learner: Any) -> None:
@@ -29,12 +31,18 @@ class Wrapped:
                 f"{type(learner).__name__} has no clone() and adapt(loss). "
                 "Wrap a plain model first, as in robustopt.MAML(model, lr=0.1)."
             )
-        hook = registry().hook
+        hook = registry().answer
         self.learner = learner
         self.module = model_of(learner)
-        self.describe = hook.robustopt_descent(learner=learner)
-        self.objective = hook.robustopt_objective(learner=learner)
-        self.update = hook.robustopt_update(learner=learner) or _own_update(learner)
+        self.reader = Reader()
+        (describe, describer), (update, updater) = (hook(n, learner) for n in ("descent", "update"))
+        # A plugin that brings an update of its own means it to be used.
+        overruled = (
+            describer and updater and updater.plugin is not describer.plugin and not updater.trylast
+        )
+        self.describe: Any = None if overruled else describe
+        self.objective = hook("objective", learner)[0]
+        self.update = update or _own_update(learner)
         self.kernels = twice_differentiable(self.module)
         layers = [] if self.module is None else list(self.module.modules())
         self._has_methods = any(inspect.ismethod(v) for m in layers for v in vars(m).values())

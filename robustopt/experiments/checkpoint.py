@@ -17,9 +17,9 @@ FORMAT = 2
 
 _DEFAULTS_OF_FORMAT_1 = {
     "adaptation": {"adversary": {"name": "Wasserstein"}, "query_adversary": None},
-    "sharpness": {"radius": 0.05, "probability": 0.01, "direction": "first-order"},
+    "sharpness": {"radius": 0.05, "probability": 0.01},
 }
-_SHARPNESS = "radius", "share", "probability", "direction", "adaptive"
+_SHARPNESS = "radius", "probability", "direction", "adaptive"
 
 
 def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
@@ -62,19 +62,16 @@ def defaults(adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer) -> 
     }
 
 
-def restore_defaults(
-    saved: dict[str, Any], adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer
-) -> None:
-    """Give the wrappers the defaults that a run began with, wherever they still have defaults."""
-    for wrapper, section in (adapter, "adaptation"), (optimizer, "sharpness"):
-        given = getattr(wrapper, "given", _SHARPNESS)
-        for key, value in saved[section].items():
-            if key not in given:
-                if isinstance(value, dict):
-                    fields = dict(value)
-                    value = getattr(adversaries, fields.pop("name"))(**fields)
-                setattr(wrapper, key, value)
-        vars(wrapper)["given"] = given
+def restore_defaults(saved: dict[str, Any], wrapper: Any) -> None:
+    """Give a wrapper the defaults that a run began with, wherever it still has defaults."""
+    given = getattr(wrapper, "given", _SHARPNESS)
+    for key, value in saved.items():
+        if key not in given:
+            if isinstance(value, dict):
+                fields = dict(value)
+                value = getattr(adversaries, fields.pop("name"))(**fields)
+            setattr(wrapper, key, value)
+    vars(wrapper)["given"] = given
 
 
 def _placeless(setting: str) -> str:

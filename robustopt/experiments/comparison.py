@@ -73,7 +73,7 @@ def compare(
     chosen = {**experiment.headline(), **(measures or {})}
     report = Report()
     for name, method in methods.items():
-        folder = None if output is None else Path(output, re.sub(r"[^\w.=+-]", "_", name))
+        folder = None if output is None else folder_of(output, name)
         settings = {} if output is None else experiment.settings(sampler, method)
         adapters, history = experiment.train(method, folder, settings, name if progress else None)
         report.learners[name] = [adapter.learner for adapter in adapters]
@@ -82,6 +82,10 @@ def compare(
         scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
         report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
     return report
+
+
+def folder_of(output: Path | str, method: str) -> Path:
+    return Path(output, re.sub(r"[^\w.=+-]", "_", method))
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 import yaml
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
+from robustopt._torch.borrowing import seeded
 from robustopt._torch.devices import available
 from robustopt.adapter import AdversarialAdapter
-from robustopt.experiments.comparison import compare
+from robustopt.experiments import checkpoint
+from robustopt.experiments.comparison import compare, folder_of
 from robustopt.experiments.measures import Measure
 from robustopt.experiments.methods import Method
 from robustopt.experiments.report import Report
 from robustopt.experiments.robustness import AttackedAccuracy
-from robustopt.experiments.training import Training
+from robustopt.experiments.training import Training, load_best
 from robustopt.extension.discovery import hint, registry
 from robustopt.extension.settings import Settings, check_keys, explain
 from robustopt.sharpness import SharpnessMetaOptimizer
@@ -123,6 +126,23 @@ class Config(Settings):
             output=self.output,
             progress=progress,
         )
+
+    def trained(self, method: str = "robust", split: int = 0) -> AdversarialAdapter:
+        """Return the best model that `run` has stored in ``output``, in its adapter."""
+        if self.output is None:
+            raise ValueError("The file has no `output`, so no run is stored.")
+        rows, data = self.rows(), build("datasets", self.dataset)
+        if method not in rows:
+            raise ValueError(f"There is no row {method!r}. {hint(method, rows)}")
+        backbone, folder = build("backbones", self.backbone), folder_of(self.output, method)
+        first = build("samplers", self.sampler).splits(data, np.random.default_rng(0))[0]
+        with seeded(self.seed):
+            learner = rows[method].learner(backbone.build(backbone.prepare(data), first.outputs))
+        load_best(folder, learner, 0 if first.shared else split).to(self.device)
+        adapter = AdversarialAdapter(learner, first.loss, **rows[method].adaptation)
+        saved = checkpoint.load(folder / "checkpoint.pt", {})
+        checkpoint.restore_defaults(saved["defaults"]["adaptation"], adapter)
+        return adapter
 
 
 def build(kind: str, part: str | dict[str, Any]) -> Any:

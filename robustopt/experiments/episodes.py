@@ -142,8 +142,9 @@ class Episodes(Settings):
         for label, found in zip(classes, members, strict=True):
             if len(found) < self.shots + self.queries:
                 raise ValueError(
-                    f"Class {label} has too few {items.noun}: {len(found)}, where {self.shots} shot(s) "
-                    f"and {self.queries} queries are needed. Lower these, or leave the class out."
+                    f"Class {label} has too few {items.noun}: {len(found)}, where "
+                    f"{self.shots} shot(s) and {self.queries} queries are needed. Lower these, or "
+                    "leave the class out."
                 )
         return _Draws(partial(self._draw, items, members), items.fetch, own)
 
@@ -186,8 +187,8 @@ def _items(data: Any) -> Items:
     labels = np.array([label.tolist() if hasattr(label, "tolist") else label for label in labels])
     if labels.ndim != 1 or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
         raise ValueError("Episodes need one class for each item, as a whole number or as text.")
-    classes, y = np.unique(labels, return_inverse=True)
-    return Items(y, classes.tolist(), fetch)
+    classes, places = np.unique(labels, return_inverse=True)
+    return Items(places, classes.tolist(), fetch)
 
 
 def _rows(x: Any, index: Tensor) -> Any:

@@ -9,7 +9,7 @@ from robustopt._torch.borrowing import seeded
 from robustopt.adapter import AdversarialAdapter
 from robustopt.experiments.measures import Measure, accuracy, query_loss
 from robustopt.experiments.report import Report
-from robustopt.tasks import Tasks
+from robustopt.tasks import Tasks, main_tensor
 
 _TASKS_AT_ONCE = 50
 
@@ -39,7 +39,11 @@ def evaluate(
 
 def headline(tasks: Tasks) -> dict[str, Measure]:
     """Return accuracy, or the loss if the targets are real numbers."""
-    return {"loss": query_loss} if tasks.query_y.is_floating_point() else {"accuracy": accuracy}
+    return (
+        {"loss": query_loss}
+        if main_tensor(tasks.query_y).is_floating_point()
+        else {"accuracy": accuracy}
+    )
 
 
 def score(

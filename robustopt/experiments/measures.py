@@ -1,13 +1,13 @@
 """Measures: functions that score an adapter on each task of a batch."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from robustopt.adapter import AdversarialAdapter
 from robustopt.objectives import BatchObjective
-from robustopt.tasks import Tasks
+from robustopt.tasks import Tasks, main_tensor
 
 Measure = Callable[[AdversarialAdapter, Tasks], Tensor]
 """Returns a score for each task, or NaN where it does not apply. It must not keep the tasks."""
@@ -20,7 +20,7 @@ def takes_indices(measure: Measure) -> bool:
 
 def accuracy(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
     """Return each task's query accuracy, in percent."""
-    return percent(adapter.predict(tasks).argmax(-1) == tasks.query_y, tasks)
+    return percent(is_right(adapter.predict(tasks), tasks), tasks)
 
 
 def query_loss(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
@@ -29,7 +29,14 @@ def query_loss(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
     return objective.each(adapter.predict(tasks))
 
 
+def is_right(outputs: Any, tasks: Tasks) -> Tensor:
+    """Tell for each query whether its highest score is that of its label."""
+    return main_tensor(outputs).argmax(-1) == main_tensor(tasks.query_y)
+
+
 def percent(correct: Tensor, tasks: Tasks) -> Tensor:
-    """Return the share of each task's real queries that are correct."""
-    real = torch.ones_like(correct) if tasks.query_mask is None else tasks.query_mask
-    return 100 * (correct & real).sum(1) / real.sum(1)
+    """Return the share of each task's real queries that are correct. Negative labels are none."""
+    real = main_tensor(tasks.query_y) >= 0
+    if tasks.query_mask is not None:
+        real &= tasks.query_mask.view(*tasks.query_mask.shape, *[1] * (real.ndim - 2))
+    return 100 * (correct & real).flatten(1).sum(1) / real.flatten(1).sum(1)

@@ -35,8 +35,14 @@ class Method(Settings):
             plain: The name of the row with neither wrapper.
         """
         updates = 1 if self.adaptation.get("adversary", "default") is None else 2
-        clean = {**self.adaptation, "adversary": None, "query_adversary": None}
+        clean: dict[str, Any] = {**self.adaptation, "adversary": None, "query_adversary": None}
         clean["steps"] = updates * self.adaptation.get("steps", 1)
+        if clean.get("test_steps") is not None:
+            clean["test_steps"] *= updates
+        if clean.get("step_weights") is not None:
+            clean["step_weights"] = [
+                w for last in clean["step_weights"] for w in [0, last][-updates:]
+            ]
         neither = self.replace(adaptation=clean, sharpness={"probability": 0.0})
         return {
             "untrained": neither.replace(training=self.training.replace(steps=0)),

@@ -11,11 +11,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from robustopt._torch.borrowing import scratch_buffers
+from robustopt._torch.trees import tree_map_only
 from robustopt.adapter import AdversarialAdapter
 from robustopt.adversaries import NormBall, uphill
-from robustopt.experiments.measures import Measure, accuracy, percent, query_loss
+from robustopt.experiments.measures import Measure, accuracy, is_right, percent, query_loss
 from robustopt.extension.settings import Settings
-from robustopt.tasks import Tasks
+from robustopt.rule import Site
+from robustopt.tasks import Tasks, main_tensor
 
 
 class AttackedAccuracy(Settings):
@@ -42,15 +44,22 @@ class AttackedAccuracy(Settings):
 
     def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
         ball = NormBall(**self.model_dump(exclude={"restarts"}))
-        right = adapter.predict(tasks).argmax(-1) == tasks.query_y
+        right = is_right(adapter.predict(tasks), tasks)
         for attack in [ball] + [ball.replace(random_start=True)] * self.restarts:
             outputs = adapter.predict(tasks, attack=attack, attack_loss=margin_loss)
-            right &= outputs.argmax(-1) == tasks.query_y
-        if adapter.attack_layer is None and isinstance(x := tasks.query_x, Tensor):
-            slope = _towards_a_rival(tasks)
+            right &= is_right(outputs, tasks)
+        if (
+            adapter.attack_layer is None
+            and isinstance(tasks.query_y, Tensor)
+            and tasks.query_y.ndim == 2
+        ):
+            site = Site(adapter.attack_input)
+            x, slope = site.read(tasks.query_x), _towards_a_rival(tasks.map_inputs(site.read))
             shift = ball.replace(steps=1, step_size=1.0)(lambda _: slope, x.detach().flatten(2))
-            outputs = adapter.predict(replace(tasks, query_x=x + shift.view_as(x)))
-            right &= outputs.argmax(-1) == tasks.query_y
+            outputs = adapter.predict(
+                replace(tasks, query_x=site.write(tasks.query_x, x + shift.view_as(x)))
+            )
+            right &= is_right(outputs, tasks)
         return percent(right, tasks)
 
 
@@ -58,7 +67,8 @@ class PoisonedAccuracy(Settings):
     """Clean-query accuracy after every support sample has moved within an ℓ2 ball.
 
     Each task gets the worse of two attacks: samples move towards the other classes, or, where the
-    adaptation is differentiable, up the gradient of the queries' `margin_loss`.
+    adaptation is differentiable, up the gradient of the queries' `margin_loss`. It does not apply
+    to inputs that are attacked at a layer.
 
     Attributes:
         radius: The longest move, as a share of the sample's norm.
@@ -69,9 +79,14 @@ class PoisonedAccuracy(Settings):
     steps: PositiveInt = 3
 
     def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
-        x, y = tasks.support_x, tasks.support_y
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
-            raise ValueError("Poisoning needs support inputs that are one tensor of real numbers.")
+        if adapter.attack_layer is not None:
+            return torch.full([len(tasks)], math.nan)
+        site = Site(adapter.attack_input)
+        x, y = site.read(tasks.support_x), main_tensor(tasks.support_y)
+
+        def holding(samples: Tensor) -> Tasks:
+            return replace(tasks, support_x=site.write(tasks.support_x, samples.view_as(x)))
+
         flat = x.detach().flatten(2)
         others = y[:, :, None] != y[:, None]
         if tasks.support_mask is not None:
@@ -81,14 +96,12 @@ class PoisonedAccuracy(Settings):
         def harm(samples: Tensor) -> Tensor:
             with torch.enable_grad(), scratch_buffers():
                 samples = samples.detach().requires_grad_()
-                loss = adapter.meta_loss(
-                    replace(tasks, support_x=samples.view_as(x)), loss=margin_loss
-                )
+                loss = adapter.meta_loss(holding(samples), loss=margin_loss)
                 return torch.autograd.grad(loss, samples, materialize_grads=True)[0]
 
         ball = NormBall(radius=self.radius, steps=self.steps)
         poisoned = [flat + ball(slope, flat) for slope in (lambda _: rivals - flat, harm)]
-        scores = [accuracy(adapter, replace(tasks, support_x=p.view_as(x))) for p in poisoned]
+        scores = [accuracy(adapter, holding(p)) for p in poisoned]
         return torch.minimum(*scores)
 
 
@@ -98,10 +111,12 @@ class MislabelledAccuracy(Settings):
     wrong: NonNegativeInt = 1
 
     def __call__(self, adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
-        y = tasks.support_y
+        y = main_tensor(tasks.support_y)
         rank = (y[:, :, None] == y[:, None]).tril(-1).sum(2)
         shifted = (y + 1) % (y.amax(1, keepdim=True) + 1)
-        return accuracy(adapter, replace(tasks, support_y=shifted.where(rank < self.wrong, y)))
+        wrong = shifted.where(rank < self.wrong, y)
+        targets = tree_map_only(Tensor, lambda each: wrong if each is y else each, tasks.support_y)
+        return accuracy(adapter, replace(tasks, support_y=targets))
 
 
 class Sharpness(Settings):
@@ -159,7 +174,8 @@ def _towards_a_rival(tasks: Tasks) -> Tensor:
     return (F.one_hot(rivals, len(classes)) - F.one_hot(y, len(classes))).to(x.dtype) @ means
 
 
-def margin_loss(outputs: Tensor, y: Tensor) -> Tensor:
+def margin_loss(outputs: Any, y: Any) -> Tensor:
     """Return the lead of the best wrong class. Unlike cross-entropy, it never saturates."""
+    outputs, y = main_tensor(outputs), main_tensor(y)
     own = y[..., None] == torch.arange(outputs.shape[-1], device=y.device)
     return (outputs.masked_fill(own, -math.inf).amax(-1) - (outputs * own).sum(-1)).mean()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,6 +21,7 @@ from robustopt.extension.settings import Settings
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks
 
+M = TypeVar("M", bound=torch.nn.Module)
 _COLUMNS = ("step", "loss", "validation")
 
 
@@ -87,7 +88,8 @@ def meta_train(
         learner.load_state_dict(saved["learner"])
         optimizer.load_state_dict(saved["optimizer"])
         torch.set_rng_state(saved["random"])
-        checkpoint.restore_defaults(saved["defaults"], adapter, optimizer)
+        checkpoint.restore_defaults(saved["defaults"]["adaptation"], adapter)
+        checkpoint.restore_defaults(saved["defaults"]["sharpness"], optimizer)
 
     def review(step: int, loss: float | None) -> None:
         scores = [] if validate is None else [float(score) for score in validate()]
@@ -119,6 +121,26 @@ def meta_train(
         if state is not None:
             run.load_state_dict(state)
     return history
+
+
+def load_best(folder: Path | str, learner: M, split: int = 0) -> M:
+    """Give a learner the weights of a stored run's best validated step, or else of its last.
+
+    Args:
+        folder: Where `meta_train` wrote, or the folder of one method of `compare`.
+        learner: A learner like the trained one.
+        split: Which of the runs that trained together.
+    """
+    saved = checkpoint.load(Path(folder, "checkpoint.pt"), {})
+    if not 0 <= split < len(saved["best"]):
+        raise ValueError(f"split must be below {len(saved['best'])}, the runs in {folder}.")
+    state = saved["best"][split][1]
+    if state is None:
+        last, prefix = saved["learner"], f"{split}."
+        own = {key.removeprefix(prefix): last[key] for key in last if key.startswith(prefix)}
+        state = last if last.keys() == learner.state_dict().keys() else own
+    learner.load_state_dict(state)
+    return learner
 
 
 def _write_log(path: Path, history: list[dict[str, Any]]) -> None:

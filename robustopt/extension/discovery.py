@@ -62,6 +62,21 @@ class Registry(pluggy.PluginManager):
             raise ValueError(f"Plugins {plugins} both offer {name!r} in {kind}. Uninstall one.")
         return next(iter(offers[name].values()))
 
+    def answer(self, hook: str, learner: Any) -> tuple[Any, pluggy.HookImpl | None]:
+        """Return the first answer about a learner, and its giver. A plugin that raises has none."""
+        found = getattr(self.hook, f"robustopt_{hook}").get_hookimpls()
+        plain = [each for each in found if not (each.wrapper or each.hookwrapper)]
+        for asked in reversed(plain):
+            others = [each.plugin for each in plain if each is not asked]
+            try:
+                answer = self.subset_hook_caller(f"robustopt_{hook}", others)(learner=learner)
+            except Exception as error:
+                self._report(asked.plugin_name, error)
+            else:
+                if answer is not None:
+                    return answer, asked
+        return None, None
+
     def _report(self, plugin: str, error: Exception) -> None:
         if plugin not in self.failures:
             self.failures[plugin] = f"{type(error).__name__}: {error}"

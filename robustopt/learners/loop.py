@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from robustopt._torch.borrowing import scratch_buffers
 from robustopt._torch.cloning import Slots, clone_module, copy_buffers, snapshot
-from robustopt.algorithms.descent import Descent, Order, descend, release
+from robustopt.algorithms.descent import Descent, Order, at_step, descend, release
 from robustopt.objectives import Objective
 from robustopt.rule import Change, Learner, Rule, Site
 from robustopt.tasks import Inputs, call
 
 Update = Callable[[Any, Tensor, Order], None]
-"""``update(clone, loss, order)`` takes one inner step on a learner's own clone."""
+"""``update(clone, loss, order)`` takes one inner step on a learner's own clone.
+
+If it has a true ``needs_history``, the steps stay in one graph even where no meta-gradient follows.
+"""
 
 
 class _AtLayer(NamedTuple):
@@ -116,9 +119,9 @@ class DescentCopy(LoopLearner):
         self.twin = self.module = clone_module(descent.module)
         self._slots = Slots(self.twin, descent.rates)
         self._originals = dict(zip(self._slots.names, self._slots, strict=True))
-        self._rates = [descent.rates[name] for name in self._originals]
+        self._rates = [[rates[name] for name in self._originals] for rates in descent.schedule]
         self.weights = self.prior = [weight.clone() for weight in self._slots]
-        self._start = descent.start
+        self._start, self.is_solved = descent.start, descent.is_solved
         # A pass may write to any weight, as an embedding with max_norm does.
         others = dict(descent.module.named_parameters()).keys() - descent.rates.keys()
         if others:
@@ -147,7 +150,7 @@ class DescentCopy(LoopLearner):
         )
         if self._originals:
             self._check_unused(loss, slopes)
-        stepped = descend(weights, slopes, self._rates)
+        stepped = descend(weights, slopes, at_step(self._rates, self.step))
         self.weights = [release(w) for w in stepped] if self.order is Order.NONE else stepped
 
     def release(self) -> None:
@@ -204,7 +207,7 @@ class OwnClone(LoopLearner):
 
     def adapt(self, loss: Tensor) -> None:
         self._update(self.twin, loss, self.order)
-        if self.order is Order.NONE:
+        if self.order is Order.NONE and not getattr(self._update, "needs_history", False):
             self.release()
 
     def ends(self) -> tuple[list[Tensor], list[Tensor]]:

@@ -16,10 +16,15 @@ from robustopt.objectives import BatchObjective, CrossEntropy, Loss, SquaredErro
 
 @dataclass(frozen=True, eq=False)
 class Criterion:
-    """A loss, with its circuit if it has one. Without one it is called for each task."""
+    """A loss, with its circuit if it has one. Without one it is called for each task.
+
+    Attributes:
+        is_bare: Whether the outputs and the targets are each one tensor, in no container.
+    """
 
     loss: Loss
     circuit: Circuit | None
+    is_bare: bool
 
     def bind(self, found: Sequence[Tensor], y: Any, mask: Tensor | None) -> BatchObjective:
         """Return the objective for the targets of a batch."""
@@ -35,7 +40,7 @@ class Criterion:
     @cached_property
     def _closed_form(self) -> type[BatchObjective] | None:
         circuit = self.circuit
-        if circuit is None or len(circuit.nodes) != 1 or len(circuit.arguments) != 2:
+        if circuit is None or len(circuit.nodes) != 1 or not self.is_bare:
             return None
         step, shapes = circuit.recording.steps[-1], circuit.wiring.shapes
         outputs, y = circuit.arguments

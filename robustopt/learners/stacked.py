@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustopt._torch.borrowing import LENDER
 from robustopt._torch.trees import tensors
-from robustopt.algorithms.descent import Order, Rate, descend
+from robustopt.algorithms.descent import Order, Rate, at_step, descend
 from robustopt.learners.circuit import Circuit, Values
 from robustopt.learners.layout import Layout
 from robustopt.learners.loop import begun
@@ -24,10 +24,10 @@ from robustopt.tasks import Inputs
 
 
 class Run(NamedTuple):
-    """The prior of one independent run: its parameters and buffers, and its rates, by name."""
+    """One independent run: its parameters and buffers, and each step's rates, by name."""
 
     tensors: dict[str, Tensor]
-    rates: dict[str, Rate]
+    rates: list[dict[str, Rate]]
 
 
 class Feed:
@@ -77,10 +77,7 @@ class StackedLearner(Learner):
         self._runs, self._found, self._tasks = runs, found, tasks
         self.state = {name: self._begin(name, self._stacked(name)) for name in layout.shapes}
         self._first = dict(self.state)
-        rates = [rate for run in runs for rate in run.rates.values()]
-        alike = not isinstance(rates[0], Tensor) and len(set(rates)) == 1
-        self._common_rate: Any = rates[0] if alike else 1.0
-        self._rates = {} if alike else {name: self._rate(name) for name in layout.shapes}
+        self._rates = [self._factored(step) for step in zip(*(r.rates for r in runs), strict=True)]
         self._passes: list[tuple[Circuit, list[Tensor]]] | None = None if LENDER.get() else []
 
     @property
@@ -94,6 +91,12 @@ class StackedLearner(Learner):
     @property
     def prior(self) -> list[Tensor]:  # type: ignore[override]
         return [self._whole(name, weight) for name, weight in self._first.items()]
+
+    def saved(self) -> Any:
+        return dict(self.state)
+
+    def restore(self, saved: Any) -> None:
+        self.state = dict(saved)
 
     def support(self, x: Inputs) -> Feed:
         """Return the support inputs in the form that this learner takes."""
@@ -119,7 +122,8 @@ class StackedLearner(Learner):
     def fit(self, x: Feed | Altered, objective: Objective, weight: float) -> None:
         layout, state, second_order = self.layout, self.state, self.order is Order.SECOND
         # Where all rates are one number, the slopes come out as the steps themselves.
-        scale, rates = -weight * self._common_rate, self._rates
+        common, rates = at_step(self._rates, self.step)
+        scale = -weight * common
         with torch.set_grad_enabled(second_order or layout.sweep is None):
             circuit, values = self._run(x, layout.sweep is not None)
             slopes = _slopes(
@@ -144,7 +148,8 @@ class StackedLearner(Learner):
         slopes = torch.autograd.grad(
             loss, self.weights, create_graph=second_order, retain_graph=True, allow_unused=True
         )
-        rates = [self._rates.get(name, self._common_rate) for name in self.state]
+        common, own = at_step(self._rates, self.step)
+        rates = [own.get(name, common) for name in self.state]
         for name, weight in zip(self.state, descend(self.weights, slopes, rates), strict=True):
             self._set(name, weight)
 
@@ -264,15 +269,22 @@ class StackedLearner(Learner):
             return form.unpacked(for_each(weight.dense(), self._tasks), self.layout.shapes[name])
         return weight[:, 0] if form == ROW else weight
 
-    def _rate(self, name: str) -> Rate:
-        first, *others = each = [run.rates[name] for run in self._runs]
+    def _factored(self, runs: Sequence[dict[str, Rate]]) -> tuple[Any, dict[str, Rate]]:
+        """Return a step's rates as one number, or else as 1 and each parameter's own."""
+        rates = [rate for run in runs for rate in run.values()]
+        if len(set(rates)) == 1 and not isinstance(rates[0], Tensor):
+            return rates[0], {}
+        return 1.0, {name: self._rate(name, [run[name] for run in runs]) for name in self.state}
+
+    def _rate(self, name: str, each: list[Rate]) -> Rate:
+        first, *others = each
         if not isinstance(first, Tensor) and all(
             first == r and type(r) is type(first) for r in others
         ):
             return first
         like = self._runs[0].tensors[name]
         rates = [torch.as_tensor(rate, dtype=like.dtype, device=like.device) for rate in each]
-        rank = like.ndim if self.layout.forms[name] is None else 2
+        rank = len(self.layout.shapes[name]) if self.layout.forms[name] is None else 2
         rates = [
             r.reshape(*[1] * rank) if r.numel() == 1 and rank else r.expand_as(like) for r in rates
         ]

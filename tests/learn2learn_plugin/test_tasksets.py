@@ -11,13 +11,15 @@ from robustopt_learn2learn import Tasksets, draw
 
 @pytest.fixture
 def taskset(l2l):
-    def make():
+    def make(ways=3, cached=-1):
         y = torch.arange(60) % 6
         x = 3 * torch.randn(6, 8)[y] + torch.randn(60, 8)
         data = l2l.data.MetaDataset(torch.utils.data.TensorDataset(x, y))
         steps = l2l.data.transforms
-        choose = steps.FusedNWaysKShots(data, n=3, k=4)
-        return l2l.data.Taskset(data, [choose, steps.LoadData(data), steps.RemapLabels(data)])
+        choose = steps.FusedNWaysKShots(data, n=ways, k=4)
+        return l2l.data.Taskset(
+            data, [choose, steps.LoadData(data), steps.RemapLabels(data)], cached
+        )
 
     return make
 
@@ -38,3 +40,13 @@ def test_tasksets_are_a_sampler(l2l, taskset):
     methods = {"robust": ro.Method(learner=learner, training=ro.Training(steps=3))}
     report = ro.compare(data, backbone, Tasksets(), methods, episodes=10, progress=False)
     assert report.results()[0]["accuracy"] > 80
+
+
+def test_cached_tasksets_with_more_test_ways_give_paired_comparisons(taskset):
+    data = SimpleNamespace(train=taskset(3, 20), validation=None, test=taskset(5, 20))
+    backbone = SimpleNamespace(prepare=lambda _: None, build=lambda _, ways: nn.Linear(8, ways))
+    method = ro.Method(learner=partial(ro.MAML, lr=0.01), training=ro.Training(steps=3))
+    first, second = ro.compare(
+        data, backbone, Tasksets(), {"a": method, "b": method}, episodes=10
+    ).scores.values()
+    assert first["accuracy"].tolist() == second["accuracy"].tolist()

@@ -1,0 +1,22 @@
+"""Turns a clone, whose weights are any tensors, back into an ordinary module."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from robustopt._torch.trees import tensors
+
+
+def standalone(module: nn.Module) -> nn.Module:
+    """Return a deep copy with real parameters, which shares nothing and has no history."""
+    copies: dict[int, Any] = {}
+    for layer in module.modules():
+        # A pass may have left notes on a layer, and only a tensor without history can be copied.
+        notes = (v for v in vars(layer).values() if isinstance(v, Tensor | list | tuple | dict))
+        copies |= {id(t): t.detach().clone() for t in tensors(*notes) if not t.is_leaf}
+    for weight in module.parameters():
+        copies[id(weight)] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    for buffer in module.buffers():
+        copies[id(buffer)] = buffer.detach().clone()
+    return copy.deepcopy(module, copies)
