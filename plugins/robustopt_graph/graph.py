@@ -16,7 +16,7 @@ _MOST_NODES = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """An undirected, unweighted graph. `as_graph` and `read_graph` make one.
+    """An undirected graph. `as_graph` and `read_graph` make one.
 
     Attributes:
         adjacency: Symmetric and binary, with no self-loops.
@@ -25,6 +25,8 @@ class Graph:
         y: Each node's position in ``classes``, or -1 if it is unlabelled.
         classes: The user's labels.
         feature_names: The name of each feature, where the source gives names.
+        weights: Symmetric, in the pattern of ``adjacency``, and scaled to a mean of 1, so that
+            their unit changes nothing; None if all edges weigh the same.
     """
 
     adjacency: sp.csr_array
@@ -33,22 +35,32 @@ class Graph:
     y: np.ndarray
     classes: pd.Index = field(default_factory=lambda: pd.Index([]))
     feature_names: pd.Index | None = None
+    weights: sp.csr_array | None = None
 
     @classmethod
-    def of(cls, edges: np.ndarray, ids: pd.Index, features: Any = None) -> "Graph":
-        """Return an unlabelled graph from ``[2, edges]`` positions in ``ids``."""
+    def of(
+        cls, edges: np.ndarray, ids: pd.Index, features: Any = None, weights: Any = None
+    ) -> "Graph":
+        """Return an unlabelled graph from ``[2, edges]`` positions in ``ids``.
+
+        The weights of a repeated edge add up, and of its two directions the heavier counts. An
+        edge of weight 0 is no edge.
+        """
         if edges.size and not 0 <= edges.min() <= edges.max() < len(ids):
             raise ValueError(
                 f"The edges name nodes {edges.min()} to {edges.max()}, but the graph has nodes 0 "
                 f"to {len(ids) - 1}."
             )
-        rows, columns = edges[:, edges[0] != edges[1]].astype(np.int32)
-        links = sp.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(len(ids),) * 2)
-        adjacency = (links + links.T).astype(np.float32)
-        return cls(adjacency, ids, _checked(features, ids), np.full(len(ids), -1))
+        adjacency, weights = _links(edges, ids, weights)
+        return cls(adjacency, ids, _checked(features, ids), np.full(len(ids), -1), weights=weights)
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def weighted(self) -> sp.csr_array:
+        """The weights, or the adjacency matrix if there are none."""
+        return self.adjacency if self.weights is None else self.weights
 
     @cached_property
     def degree(self) -> np.ndarray:
@@ -112,11 +124,12 @@ class Graph:
 
 
 def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
-    """Return any supported graph as a `Graph`. Directions and weights are dropped.
+    """Return any supported graph as a `Graph`. Directions are dropped.
 
     Args:
-        source: A PyG ``Data``; a NetworkX graph, whose nodes may have the attributes ``x`` and
-            ``y`` or ``label``; a SciPy sparse adjacency matrix; or ``[2, edges]`` node numbers.
+        source: A PyG ``Data``, which may have ``edge_weight``; a NetworkX graph, whose nodes may
+            have the attributes ``x`` and ``y`` or ``label``, and its edges ``weight``; a SciPy
+            sparse matrix of weights; or ``[2, edges]`` node numbers.
         num_nodes: The number of nodes, where the edges alone do not tell.
     """
     if isinstance(source, Graph):
@@ -124,11 +137,17 @@ def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
     if sp.issparse(source):
         if source.shape[0] != source.shape[1]:
             raise ValueError(f"An adjacency matrix must be square, not {source.shape}.")
-        return Graph.of(np.stack(source.nonzero()), pd.RangeIndex(source.shape[0]))
+        links = sp.coo_array(source)
+        edges = np.stack([links.row, links.col])
+        return Graph.of(edges, pd.RangeIndex(source.shape[0]), weights=links.data)
     if hasattr(source, "adjacency") and hasattr(source, "nodes"):
         return _from_networkx(source)
     if hasattr(source, "edge_index"):
         return _from_data(source)
+    return _from_pairs(source, num_nodes)
+
+
+def _from_pairs(source: Any, num_nodes: int | None, weights: Any = None) -> Graph:
     edges = _array(source)
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
         raise ValueError(
@@ -138,7 +157,7 @@ def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
     count = int(edges.max(initial=-1)) + 1 if num_nodes is None else num_nodes
     if count > _MOST_NODES:
         raise ValueError(f"Node {count - 1} is past the limit of {_MOST_NODES} nodes.")
-    return Graph.of(edges, pd.RangeIndex(count))
+    return Graph.of(edges, pd.RangeIndex(count), weights=weights)
 
 
 def _from_data(data: Any) -> Graph:
@@ -149,9 +168,10 @@ def _from_data(data: Any) -> Graph:
         edges = np.empty((2, 0), int)
     sized = x if x is not None else y
     if "num_nodes" in data or sized is None:
-        graph = as_graph(edges, data.num_nodes)
+        count = data.num_nodes
     else:
-        graph = as_graph(edges, np.shape(sized)[0] if isinstance(sized, list) else sized.shape[0])
+        count = np.shape(sized)[0] if isinstance(sized, list) else sized.shape[0]
+    graph = _from_pairs(edges, count, getattr(data, "edge_weight", None))
     graph = replace(graph, features=_checked(x, graph.ids))
     if y is None:
         return graph
@@ -170,8 +190,46 @@ def _from_networkx(source: Any) -> Graph:
     rows = [_array(found["x"]).ravel() for found in values if "x" in found]
     if rows and (len(rows) < len(ids) or len({len(row) for row in rows}) > 1):
         raise ValueError("Give every node an attribute `x` of the same length, or none.")
-    graph = Graph.of(edges.T, ids, np.stack(rows) if rows else None)
+    weights = [weight for *_, weight in source.edges(data="weight")]
+    weighted = any(weight is not None for weight in weights)
+    weights = [1 if weight is None else weight for weight in weights]
+    graph = Graph.of(edges.T, ids, np.stack(rows) if rows else None, weights if weighted else None)
     return graph.labelled(found.get("y", found.get("label")) for found in values)
+
+
+def _links(
+    edges: np.ndarray, ids: pd.Index, weights: Any
+) -> tuple[sp.csr_array, sp.csr_array | None]:
+    """Return the adjacency matrix and the weights, as `Graph` holds them."""
+    values = np.ones(edges.shape[1], bool) if weights is None else _weights(weights, edges, ids)
+    kept = (edges[0] != edges[1]) & (values > 0)
+    values, (rows, columns) = values[kept], edges[:, kept].astype(np.int32)
+    # Equal weights say nothing, even where an edge is listed twice.
+    equal = (values == values[:1]).all()
+    values = values.astype(bool) if equal else values / values.max()
+    links = sp.csr_array((values, (rows, columns)), shape=(len(ids),) * 2)
+    links = links.maximum(links.T)
+    adjacency = links.astype(bool).astype(np.float32)
+    if (links.data == links.data[:1]).all():
+        return adjacency, None
+    scaled = (links.data / links.data.mean()).clip(1e-30).astype(np.float32)
+    return adjacency, sp.csr_array((scaled, links.indices, links.indptr), shape=links.shape)
+
+
+def _weights(weights: Any, edges: np.ndarray, ids: pd.Index) -> np.ndarray:
+    try:
+        values = np.asarray(_array(weights), np.float64).ravel()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"An edge's weight must be a number: {error}.") from None
+    if len(values) != edges.shape[1]:
+        raise ValueError(f"There are {len(values)} weights for {edges.shape[1]} edges.")
+    if not (fits := np.isfinite(values) & (values >= 0)).all():
+        source, target = ids[edges[:, fits.argmin()]].tolist()
+        raise ValueError(
+            f"The edge from {source!r} to {target!r} has the weight {values[fits.argmin()]}. "
+            "A weight is finite and not negative: mend it, or give the edges without weights."
+        )
+    return values
 
 
 def _array(value: Any) -> Any:

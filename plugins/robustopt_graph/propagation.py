@@ -19,7 +19,7 @@ Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 class Step(Protocol):
-    """Multiplies ``[nodes, width]`` values by ``S = D^-1/2 (A + I) D^-1/2``."""
+    """Multiplies ``[nodes, width]`` values by ``S = D^-1/2 (A + I) D^-1/2``; ``A`` is weighted."""
 
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -35,9 +35,9 @@ class _SparseStep:
         return self._matrix @ x
 
     def gated(self, z: Tensor, gate: Gate) -> Callable[[Tensor], Tensor]:
-        links = as_tensor(self.graph.adjacency)
+        links = as_tensor(self.graph.weighted)
         products = torch.sparse.sampled_addmm(links, z, z.T, beta=0).values()
-        links = with_values(links, gate(products, links.values()))
+        links = with_values(links, links.values() * gate(products, links.values()))
         scale = (links @ torch.ones_like(z[:, :1]) + 1).rsqrt()
         return lambda x: (y := scale * x).addmm(links, y).mul_(scale)
 
@@ -65,7 +65,7 @@ class WeightedStep:
 
 def smoothing_matrix(graph: Graph) -> sp.csr_array:
     """Return ``S``."""
-    edges, weights = gcn_norm(graph.edge_index, num_nodes=len(graph), dtype=torch.float32)
+    edges, weights = gcn_norm(graph.edge_index, torch.tensor(graph.weighted.data), len(graph))
     return sp.csr_array((weights.numpy(), edges.int().numpy()), shape=graph.adjacency.shape)
 
 

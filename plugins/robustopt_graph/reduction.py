@@ -109,8 +109,9 @@ def structure(graph: Graph, width: int = 32, rounds: int = 8) -> Tensor:
     Adding the mean degree to each degree keeps tiny components from taking them all (Qin and
     Rohe, 2013).
     """
-    damping = sp.diags_array(np.float32(graph.degree + graph.degree.mean() + 1e-6) ** -0.5)
-    links = as_tensor(sp.csr_array(damping @ graph.adjacency @ damping))
+    strength = graph.weighted.sum(axis=1)
+    damping = sp.diags_array(np.float32(strength + strength.mean() + 1e-6) ** -0.5)
+    links = as_tensor(sp.csr_array(damping @ graph.weighted @ damping))
     start = torch.Generator().manual_seed(0)
     basis = torch.randn(len(graph), width + 8, generator=start, dtype=torch.float32)
     for _ in range(rounds):
