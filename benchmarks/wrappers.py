@@ -61,7 +61,7 @@ def attacks(*radii, **strength):
 
 def citations(name):
     measures = attacks(0.05, 0.1, steps=1, restarts=0)  # That is exact on a linear model.
-    parts = graph.load_dataset(name), graph.SGC(), graph.WalkEpisodes(length=16)
+    parts = graph.load_dataset(name), graph.SGC(), graph.WalkEpisodes()
     return parts, maml(0.5, 5, steps=400, tasks=32), measures, 50
 
 

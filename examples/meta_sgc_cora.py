@@ -27,7 +27,7 @@ def main(shots: int, steps: int, seed: int, as_json: bool) -> None:
     report = ro.compare(
         load_dataset("cora"),
         SGC(hops=2, hidden=16),
-        WalkEpisodes(ways=2, shots=shots, queries=12, length=16),
+        WalkEpisodes(ways=2, shots=shots, queries=12),
         robust.ablations(plain="meta-sgc"),
         episodes=100,
         measures=attacks,

@@ -18,7 +18,7 @@ from .algorithms.reptile import Reptile as Reptile
 from .algorithms.reptile import reptile_objective as reptile_objective
 from .algorithms.runs import Runs as Runs
 from .cli import Command as Command
-from .engine.plan import Path as Path
+from .engine.jobs import Path as Path
 from .engine.task_learner import TaskLearner as TaskLearner
 from .experiments.comparison import compare as compare
 from .experiments.config import Config as Config

@@ -16,7 +16,7 @@ from robustopt.algorithms.reptile import provisionally
 from robustopt.algorithms.runs import Runs
 from robustopt.engine.compiling import Compiled
 from robustopt.engine.divergence import diagnose
-from robustopt.engine.plan import Job, Kind, Path, Plan
+from robustopt.engine.jobs import Job, Kind, Path, Plan
 from robustopt.engine.run import Engine, Result
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order

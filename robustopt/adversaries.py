@@ -40,7 +40,7 @@ class GradientStep(Settings):
     stays_in_span: ClassVar[bool] = True
 
     radius: NonNegativeFloat = 0.1
-    spacing: PositiveFloat = 0.2
+    spacing: PositiveFloat = 0.125
 
     def __call__(
         self, gradient: Callable[[Tensor], Tensor], x: Tensor, gap: Tensor | None = None

@@ -217,7 +217,7 @@ def test_the_span_learner_stays_accurate_in_float32_on_degenerate_samples():
 def default_by_hand(model, x, y, support):
     nearest = (torch.cdist(support, support) + 1e9 * torch.eye(len(support))).amin(1).mean()
     return F.normalize(slope(model, x, y)) * (0.1 * x.norm(dim=1, keepdim=True)).clamp(
-        max=0.2 * nearest
+        max=nearest / 8
     )
 
 

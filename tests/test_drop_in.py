@@ -179,3 +179,14 @@ def test_a_transform_that_adapts_does_so_in_every_kind_of_pass(l2l):
     optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD(gbml.parameters(), 0.1), probability=1)
     expected = loop_loss(gbml, tasks, 3)
     close(optimizer.step(lambda: plain.backward(tasks)), expected)
+
+
+def test_the_own_loop_and_export_work_under_inference_mode():
+    robust = ro.AdversarialAdapter(ro.MAML(perceptron(), 0.1), F.cross_entropy)
+    with torch.inference_mode():
+        tasks = random_tasks(1)
+        x, y, query_x, query_y = next(iter(tasks))
+        learner = robust.clone().adapt_to(x, y)
+        close(learner.meta_loss(query_x, query_y), robust.meta_loss(tasks))
+        exported = learner.export()
+    assert not any(weight.is_inference() for weight in exported.parameters())

@@ -3,11 +3,13 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from robustopt._torch.trees import tensors
 
 
+@torch.inference_mode(False)
 def standalone(module: nn.Module) -> nn.Module:
     """Return a deep copy with real parameters, which shares nothing and has no history."""
     copies: dict[int, Any] = {}

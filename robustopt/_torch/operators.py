@@ -5,6 +5,7 @@ A test holds each one to a loop over tasks, through the second derivative.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ KEPT = MAPPED | ELEMENTWISE | RESHAPES | NORMS
 
 def is_elementwise(op: Any) -> bool:
     # These want a tensor without axes, which a number for each task no longer is.
-    if op in (aten.masked_fill.Tensor, aten.fill.Tensor, aten.copy.default):
+    if op in (aten.fill.Tensor, aten.copy.default):
         return False
     return op.overloadpacket in ELEMENTWISE or torch.Tag.pointwise in op.tags
 
@@ -70,7 +71,7 @@ def is_elementwise(op: Any) -> bool:
 def is_mapped(op: Any, args: Sequence[Any]) -> bool:
     if op is aten.cross_entropy_loss.default and args[2] is not None and args[5]:
         return False  # Smoothing with class weights selects by a mask.
-    return op.overloadpacket in MAPPED or op is aten.masked_fill.Tensor
+    return op.overloadpacket in MAPPED
 
 
 def is_random(op: Any) -> bool:
@@ -105,6 +106,7 @@ def argument_names(op: Any) -> list[str]:
 
 def each_task(function: Callable[..., Any], spread: Sequence[bool], *inputs: Tensor) -> Any:
     """Apply ``vmap`` over the inputs that are spread over tasks, at a tenth of its usual cost."""
+    _load_rules()
     tasks = inputs[spread.index(True)].shape[0]
     level = _functorch._vmap_increment_nesting(tasks, "error")
     try:
@@ -115,6 +117,12 @@ def each_task(function: Callable[..., Any], spread: Sequence[bool], *inputs: Ten
         return [_functorch._remove_batch_dim(part, level, tasks, 0) for part in result]
     finally:
         _functorch._vmap_decrement_nesting()
+
+
+@cache
+def _load_rules() -> None:
+    """Some of ``vmap``'s rules are written in Python, and load at its first call."""
+    torch.vmap(torch.neg)(torch.zeros(1))
 
 
 def is_item(op: Any) -> bool:

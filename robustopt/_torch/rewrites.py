@@ -99,6 +99,10 @@ def _feature_dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x * torch.dropout(channels, p, True) if train and p else x
 
 
+def _refused(*_: Any) -> Any:
+    raise Refusal("fills a tensor in place with another")
+
+
 def _new(fill: float) -> Callable[..., Tensor]:
     """Make a tensor that is like another without depending on it."""
 
@@ -120,6 +124,8 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.rms_norm.default: _rms_norm,
     aten._weight_norm.default: weight_norm,
     aten.feature_dropout.default: _feature_dropout,
+    aten.masked_fill.Tensor: lambda x, mask, value: torch.where(mask, value.to(x), x),
+    aten.masked_fill_.Tensor: _refused,
     aten.new_zeros.default: _new(0),
     aten.new_empty.default: _new(0),
     aten.new_ones.default: _new(1),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustopt._torch.borrowing import LENDER, RandomState
 from robustopt._torch.trees import tensors, tree_flatten, tree_unflatten
-from robustopt.engine.plan import Job, Plan
+from robustopt.engine.jobs import Job, Plan
 from robustopt.engine.reading import Memo, shapes
 from robustopt.engine.run import Engine, Result
 from robustopt.tasks import Tasks, joined

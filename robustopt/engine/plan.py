@@ -5,10 +5,10 @@ operations is on the list, and its code has just done the same again.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,87 +21,19 @@ from robustopt.adversaries import Adversary
 from robustopt.algorithms.descent import Descent, Order
 from robustopt.algorithms.reptile import reptile_objective
 from robustopt.engine.costs import is_span_cheaper, why_loop_is_cheaper
+from robustopt.engine.jobs import Job, Kind, Path, Plan
 from robustopt.engine.reading import Memo, Subject, shapes
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.circuit import Circuit
 from robustopt.learners.layout import Layout
-from robustopt.learners.losses import Criterion
 from robustopt.learners.lowering import Differs
 from robustopt.learners.stacked import Run
 from robustopt.objectives import Loss
 from robustopt.rule import Rule
 from robustopt.tasks import AnyTasks, Tasks, call
 
-Kind = Literal["loop", "stacked", "span"]
-
 _TRUSTED = 30
 """After a batch has taken the loop, this many like it follow without a new look at the model."""
-
-
-@dataclass(frozen=True)
-class Path:
-    """The learner that a batch takes, and why it takes no faster one."""
-
-    kind: Kind
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.reason}"
-
-
-class Job(NamedTuple):
-    """What to compute after adaptation.
-
-    Attributes:
-        order: How much of the adaptation the meta-gradient sees.
-        outputs: Return the outputs on the queries, instead of the summed meta-loss.
-        attack: Shifts the queries before those outputs are taken.
-        loss: What counts on the queries, in place of the learner's own meta-objective.
-        both: Return the outputs beside the meta-loss.
-    """
-
-    order: Order
-    outputs: bool = False
-    attack: Adversary | None = None
-    loss: Loss | None = None
-    both: bool = False
-
-    @property
-    def is_training(self) -> bool:
-        return not self.outputs and self.loss is None
-
-    def on_queries(self, rule: Rule, objective: Any) -> Adversary | None:
-        """Return what attacks the queries. A meta-objective of a learner's own reads none."""
-        if not self.is_training:
-            return self.attack
-        return None if objective else rule.query_adversary
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to run some tasks. The loop needs only the first three fields.
-
-    Attributes:
-        path: The learner.
-        tasks: The tasks.
-        places: Where they stand in the batch, if they are only a part of it.
-        layout: The model's circuits.
-        order: How much of the adaptation the meta-gradient sees.
-        updates: The number of inner updates.
-        criteria: The loss on the support set, and that on the queries if it is needed.
-        runs: The priors.
-        found: The other tensors that each circuit and criterion reads.
-    """
-
-    path: Path
-    tasks: AnyTasks
-    places: Tensor | None = None
-    layout: Layout | None = None
-    order: Order = Order.NONE
-    updates: int = 0
-    criteria: Sequence[Criterion] = ()
-    runs: Sequence[Run] = ()
-    found: dict[Any, Any] = field(default_factory=dict)
 
 
 class Planner:
@@ -121,7 +53,7 @@ class Planner:
             return [self._loop(tasks, reason, places)]
         assert isinstance(tasks, Tasks)
         modes = self._runs[0].module is not None and self._runs[0].module.training
-        key = job.order, job.outputs, modes, shapes(*vars(tasks).values())
+        key = job.order, job.is_training, job.attack is None, modes, shapes(*vars(tasks).values())
         if (loop := next(self.verdicts.get(key, iter(())), None)) is not None:
             return [Plan(loop, tasks, places)]
         descents = [run.describe() for run in self._runs]
@@ -177,6 +109,8 @@ class Planner:
         support = query = read(subject, call, tasks.support_x, attacked=bool(adversaries))
         alike = shapes(tasks.support_x) == shapes(tasks.query_x)
         if not (unseen or (alike and support.is_unconditional(tasks.support_x, tasks.query_x))):
+            # A circuit of their own, since the queries' code may find other tensors.
+            subject = replace(subject, state=(subject.state, "queries"))
             query = read(subject, call, tasks.query_x, attacked=bool(adversaries))
         layout = self._layout(support, None if unseen else query, start, runs, sizes)
         _check_found(found, runs)

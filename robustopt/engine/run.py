@@ -17,7 +17,8 @@ from robustopt._torch.witness import show
 from robustopt.adversaries import Adversary
 from robustopt.engine.chunking import chunks
 from robustopt.engine.costs import chunk_size
-from robustopt.engine.plan import Job, Kind, Plan, Planner
+from robustopt.engine.jobs import Job, Kind, Plan
+from robustopt.engine.plan import Planner
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.span import SpanLearner
 from robustopt.learners.stacked import StackedLearner
@@ -159,16 +160,18 @@ def _without_padding(x: Inputs, mask: Tensor | None) -> Inputs:
 
 
 def _padded(*leaves: Any) -> Any:
-    if isinstance(leaves[0], Tensor):
-        return pad_sequence([leaf[0] for leaf in leaves], batch_first=True)
-    return leaves[0]
+    if not isinstance(leaves[0], Tensor):
+        return leaves[0]
+    if leaves[0].ndim == 1:
+        return torch.cat(leaves)
+    return pad_sequence([leaf[0] for leaf in leaves], batch_first=True)
 
 
 def _placed(outputs: Any, mask: Tensor | None) -> Any:
     """Make a batch of one task's outputs, with zeros where the mask has no sample."""
 
     def place(tensor: Tensor) -> Tensor:
-        if mask is None:
+        if mask is None or not tensor.ndim:
             return tensor[None]
         return tensor.new_zeros(*mask.shape, *tensor.shape[1:]).index_put_((mask,), tensor)
 

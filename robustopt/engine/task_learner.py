@@ -99,9 +99,9 @@ class TaskLearner:
         elif y is None:
             raise TypeError("meta_loss needs the query inputs and targets.")
         else:
-            x, y = usable((x, plain(y)))
             tracked = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+                x, y = usable((x, plain(y)))
                 loss, outputs = self._rule.query_loss(learner, x, Objective(self._loss, y))
         prior = self._wrapped.learner
         if (

@@ -18,7 +18,7 @@ from robustopt._torch.recorder import Ref
 from robustopt._torch.recording import Recording
 from robustopt._torch.trees import tree_flatten, tree_unflatten
 from robustopt._torch.watching import Refusal
-from robustopt.learners.layers import Product
+from robustopt.learners.layers import LINEAR, TRANSPOSED, Product
 from robustopt.learners.lowering import Lowering
 from robustopt.learners.nodes import Node
 
@@ -115,6 +115,11 @@ class Circuit:
         ]
         for node in self.products:
             node.run.recurs = node.inputs[0] not in self.varying  # type: ignore[attr-defined]
+        for value in [v for v in weights.values() if self.forms.get(v) == {LINEAR, TRANSPOSED}]:
+            self.forms[value] = {LINEAR}
+            for node in self.products:
+                if node.inputs[1] == value and node.forms[1] == TRANSPOSED:
+                    node.run.flips = True  # type: ignore[attr-defined]
         self.writes = bool(w.statistics or recording.counters)
         self._check(guards, runs)
         self._schedule()

@@ -21,28 +21,31 @@ class Product:
 
     Attributes:
         recurs: Whether the rows are the same in every pass over the same inputs.
+        flips: Whether a `Matrix` comes transposed, because another layer reads it that way.
     """
 
     def __init__(self, form: Form) -> None:
-        self.form, self.recurs = form, False
+        self.form, self.recurs, self.flips = form, False, False
 
     def __call__(self, x: Tensor, weight: Matrix | Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None and bias.ndim == 2:
             bias = as_row(bias)
         if isinstance(weight, Matrix):
-            y = weight(x, bias, self.recurs)
+            y = weight.transposed()(x, bias) if self.flips else weight(x, bias, self.recurs)
             # The inner gradient is taken here, also where nothing before needs one.
             return y if y.requires_grad or not torch.is_grad_enabled() else y.requires_grad_()
-        if weight.ndim == 2 and self.form == _LINEAR and (bias is None or bias.ndim == 1):
+        if weight.ndim == 2 and self.form == LINEAR and (bias is None or bias.ndim == 1):
             return F.linear(x, weight, bias)
-        if weight.ndim == 3 and self.form == _LINEAR and x.shape[1] < x.shape[2]:
+        if weight.ndim == 3 and self.form == LINEAR and x.shape[1] < x.shape[2]:
             # This way round, the weight's gradient comes out in the weight's own layout.
             y = torch.bmm(weight, x.mT).mT.contiguous()
             return y if bias is None else y + bias
         return self._matrix(weight)(x, bias)
 
     def pull(self, slope: Tensor, _y: Tensor, _x: Tensor, weight: Any, _bias: Any) -> Tensor:
-        return (weight if isinstance(weight, Matrix) else self._matrix(weight)).pull(slope)
+        if not isinstance(weight, Matrix):
+            return self._matrix(weight).pull(slope)
+        return weight(slope) if self.flips else weight.pull(slope)
 
     def _matrix(self, weight: Tensor) -> Matrix:
         return self.form.kind(self.form.packed(weight))
@@ -50,7 +53,7 @@ class Product:
 
 _MOST_PATCHES = 200_000
 """Beyond this many numbers for each task, patches leave a CPU's cache and lose to its kernels."""
-_LINEAR = Form(Matrix, (1, 0))
+LINEAR, TRANSPOSED = Form(Matrix, (1, 0)), Form(Matrix, (0, 1))
 
 
 def _pull_bias(slope: Tensor, _y: Tensor, _x: Tensor, _weight: Any, bias: Tensor) -> Tensor:
@@ -82,8 +85,8 @@ def linear(w: Wiring, out: int, x: int, weight: int, bias: int | None) -> int | 
 def _linear(w: Wiring, x: int, weight: int, bias: int | None) -> int:
     rows = w.reshaped(x, [math.prod(w.shapes[x][:-1]), w.shapes[x][-1]])
     if weight in w.transposed:
-        return _product(w, rows, w.transposed[weight], bias, Form(Matrix, (0, 1)))
-    return _product(w, rows, weight, bias, _LINEAR)
+        return _product(w, rows, w.transposed[weight], bias, TRANSPOSED)
+    return _product(w, rows, weight, bias, LINEAR)
 
 
 def embedding(w: Wiring, out: int, table: int, ids: int, *_: Any) -> int:

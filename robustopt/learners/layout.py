@@ -69,9 +69,12 @@ class Layout:
         return copies + [node.outputs[0] for _, node in self.taps]
 
     @cached_property
-    def steps(self) -> list[tuple[str, int | None]]:
-        """For each of those, the parameter that steps, and the rows that a product multiplied."""
-        return [(name, None) for name in self.copies] + [(n, t.inputs[0]) for n, t in self.taps]
+    def steps(self) -> list[tuple[str, int | None, bool]]:
+        """For each of those: the parameter, the rows that it multiplied, and if as a transpose."""
+        taps = [
+            (name, node.inputs[0], getattr(node.run, "flips", False)) for name, node in self.taps
+        ]
+        return [(name, None, False) for name in self.copies] + [*taps]
 
     @cached_property
     def sweep(self) -> Sweep | None:

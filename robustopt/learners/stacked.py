@@ -130,7 +130,7 @@ class StackedLearner(Learner):
                 circuit, layout.sweep, values, objective, layout.wanted, second_order, scale
             )
         with torch.set_grad_enabled(self.order is not Order.NONE):
-            for (name, rows), slope in zip(layout.steps, slopes, strict=True):
+            for (name, rows, flips), slope in zip(layout.steps, slopes, strict=True):
                 if slope is None:
                     continue
                 step = slope if name not in rates else rates[name] * slope
@@ -141,7 +141,8 @@ class StackedLearner(Learner):
                     rows in circuit.varying or (type(x) is Altered and rows in circuit.moved)
                 )
                 inputs = values[rows] if second_order or recurs else values[rows].detach()
-                state[name] = state[name].stepped(inputs, step, recurs)
+                factors = (step, inputs, False) if flips else (inputs, step, recurs)
+                state[name] = state[name].stepped(*factors)
 
     def adapt(self, loss: Tensor) -> None:
         second_order = self.order is Order.SECOND

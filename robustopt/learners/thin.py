@@ -84,6 +84,11 @@ class Matrix:
             new = Factors(*(torch.cat(pair, 1) for pair in zip(moving, new, strict=True)))
         return kind(self.base, fixed, new, self.known)
 
+    def transposed(self) -> "Matrix":
+        """Return ``W^T``, for a layer that is tied to another's transpose."""
+        fixed, moving = (f and Factors(f.slopes, f.inputs) for f in (self.fixed, self.moving))
+        return type(self)(self.base.mT, fixed, moving)
+
     def dense(self) -> Tensor:
         """Return the weight as one tensor."""
         weight = self.base

@@ -140,7 +140,7 @@ class Uses(nn.Module):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_a_batch_equals_the_loop_through_the_second_derivative(name):
+def test_a_batch_equals_the_loop_through_the_second_derivative(name, capfd):
     maml, tasks = ro.MAML(Uses(USES[name]), 0.5), random_tasks(4, 4, 4, (3,))
     loop, stacked = (
         ro.AdversarialAdapter(maml, F.cross_entropy, steps=2, adversary=None, path=path)
@@ -148,6 +148,7 @@ def test_a_batch_equals_the_loop_through_the_second_derivative(name):
     )
     slopes = [gradient(maml, lambda a=a: a.backward(tasks)) for a in (stacked, loop)]
     torch.testing.assert_close(*slopes, rtol=1e-9, atol=1e-11)
+    assert "batching rule" not in capfd.readouterr().err
 
 
 def test_no_operator_on_the_list_goes_untested():

@@ -1,6 +1,8 @@
 """Chunks, factors and compilation change the speed, and never the answer."""
 
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_a_tight_budget_gives_the_gradient_and_the_outputs_of_the_whole_batch(ki
         return 0.1 * gradient(x)
 
     whole, tight = (
-        ro.AdversarialAdapter(runs, case.loss, adversary=spy, memory=m) for m in (None, 1e-6)
+        ro.AdversarialAdapter(runs, case.loss, adversary=spy, query_adversary=None, memory=m) for m in (None, 1e-6)
     )
     close(*(gradient(runs, lambda a=a: a.backward(tasks)) for a in (whole, tight)))
     assert sizes == [6, 1, 1, 1, 1, 1, 1]
@@ -115,3 +117,37 @@ def test_a_body_that_does_not_adapt_runs_once_for_all_steps_and_tasks(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         getattr(plain, call)(tasks)
     assert [event.name for event in profile.events()].count("aten::softplus") == 2
+
+
+@pytest.mark.parametrize("width", [3, 300])
+@pytest.mark.parametrize("first_order", [False, True])
+@pytest.mark.parametrize("squash", [torch.tanh, torch.sin])
+def test_a_weight_that_is_also_read_transposed_equals_the_loop(width, first_order, squash):
+    class Autoencoder(nn.Linear):
+        def forward(self, x):
+            return squash(super().forward(x)) @ self.weight
+
+    maml, tasks = ro.MAML(Autoencoder(30, width), 0.1, first_order), random_tasks()
+    adapters = [
+        ro.AdversarialAdapter(maml, F.cross_entropy, steps=2, path=p) for p in ("stacked", "loop")
+    ]
+    close(*(gradient(maml, lambda a=a: a.backward(tasks)) for a in adapters))
+
+
+def test_support_and_queries_may_bring_different_objects_of_the_same_shape():
+    class Scaled(nn.Linear):
+        def forward(self, x, context):
+            return super().forward(x * context.gain)
+
+    tasks, (first, second) = (
+        random_tasks(query=4),
+        (SimpleNamespace(gain=torch.rand(30)) for _ in "ab"),
+    )
+    tasks = replace(tasks, support_x=(tasks.support_x, first), query_x=(tasks.query_x, second))
+    maml = ro.MAML(Scaled(30, 2), 0.1)
+    close(
+        *(
+            ro.AdversarialAdapter(maml, F.cross_entropy, adversary=None, path=p).predict(tasks)
+            for p in ("stacked", "loop")
+        )
+    )
