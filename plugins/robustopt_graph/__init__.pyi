@@ -10,9 +10,10 @@ from .evaluation.comparison import evaluate as evaluate
 from .fewshot.model import FewShotModel as FewShotModel
 from .fewshot.model import fit as fit
 from .fewshot.model import load as load
+from .files.features import read_features as read_features
+from .files.ids import row_ids as row_ids
 from .files.labels import read_labels as read_labels
 from .files.reading import read_graph as read_graph
-from .files.reading import row_ids as row_ids
 from .files.storage import load_arrays as load_arrays
 from .files.storage import save_arrays as save_arrays
 from .files.tables import read_bytes as read_bytes
@@ -25,5 +26,6 @@ from .graph import Graph as Graph
 from .graph import as_graph as as_graph
 from .options import columns_option as columns_option
 from .options import edge_options as edge_options
+from .options import feature_options as feature_options
 from .prototypes import ProtoMAML as ProtoMAML
 from .walks import WalkEpisodes as WalkEpisodes

@@ -1,4 +1,4 @@
-"""The subcommands ``classify`` and ``evaluate``. They import torch only when they run."""
+"""The commands ``classify``, ``search`` and ``evaluate``. They import torch only when they run."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,13 @@ import click
 
 import robustopt as ro
 import robustopt_graph as graph
-from robustopt_graph.options import FILE, columns_option, edge_options, node_options
+from robustopt_graph.options import (
+    FILE,
+    columns_option,
+    edge_options,
+    feature_options,
+    node_options,
+)
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
@@ -23,6 +29,9 @@ _device = click.option("--device", default="cpu", show_default=True)
 @columns_option("--support-columns", "The column of nodes and that of labels.")
 @click.option("--out", type=_OUTPUT, required=True, help="A .csv, .tsv, .parquet or .xlsx file.")
 @click.option("--transductive", is_flag=True, help="Let the unlabelled nodes inform each other.")
+@click.option("--with-known", is_flag=True, help="Let the known classes compete with the new.")
+@click.option("--probabilities", is_flag=True, help="Also write every class's probability.")
+@click.option("--no-estimate", is_flag=True, help="Skip the estimate of the accuracy.")
 @_seed
 @_device
 @_json
@@ -30,6 +39,8 @@ def classify(out: Path, as_json: bool, **options: Any) -> None:
     """Label a graph's unlabelled nodes, from many examples or from a few."""
     if options["labels"] is None and options["support"] is None:
         raise click.UsageError("Give --labels, --support or both.")
+    if options["with_known"] and (options["labels"] is None or options["support"] is None):
+        raise click.UsageError("--with-known needs both --labels and --support.")
     _refuse_overwriting(out, options)
     from robustopt_graph.fewshot.labelling import classify
 
@@ -39,7 +50,32 @@ def classify(out: Path, as_json: bool, **options: Any) -> None:
         click.echo(json.dumps({"nodes": len(table), "estimate": estimate and estimate._asdict()}))
         return
     click.echo(f"Wrote the labels of {len(table)} node(s) to {out}.")
-    click.echo(estimate or "There are too few labels to estimate the accuracy.")
+    if not options["no_estimate"]:
+        click.echo(estimate or "There are too few labels to estimate the accuracy.")
+
+
+@click.command(cls=ro.Command)
+@edge_options
+@feature_options
+@click.option("--example", multiple=True, metavar="NODE", help="A node to search from. Repeat it.")
+@click.option("--examples", type=FILE, help="Such nodes, one a line or in a table.")
+@click.option("--example-column", metavar="COLUMN", help="The table's column of nodes.")
+@click.option("--top", type=click.IntRange(1), help="The most nodes to write; by default, all.")
+@click.option("--out", type=_OUTPUT, required=True, help="A .csv, .tsv, .parquet or .xlsx file.")
+@_seed
+@_device
+@_json
+def search(out: Path, as_json: bool, **options: Any) -> None:
+    """Rank a graph's nodes by their likeness to a few examples."""
+    if not options["example"] and options["examples"] is None:
+        raise click.UsageError("Give --example or --examples.")
+    _refuse_overwriting(out, options)
+    from robustopt_graph.fewshot.labelling import search
+
+    table = search(**options)
+    graph.write_table(table, out)
+    summary = f"Wrote {len(table)} node(s) to {out}, best first."
+    click.echo(json.dumps({"nodes": len(table)}) if as_json else summary)
 
 
 @click.command(cls=ro.Command)
@@ -104,6 +140,7 @@ def _configured(config: Any, robustness: bool, edge_attack: bool) -> Any:
 
 
 def _refuse_overwriting(out: Path, options: dict[str, Any]) -> None:
-    for name, path in options.items():
-        if isinstance(path, Path) and out.exists() and out.samefile(path):
+    for name, value in options.items():
+        paths = value if isinstance(value, tuple) else [value]
+        if out.exists() and any(isinstance(path, Path) and out.samefile(path) for path in paths):
             raise click.UsageError(f"{out} is the file of {name}. Write to another.")

@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from robustopt_graph.encoding import encode
+from robustopt_graph.leaks import leaking
+
 Matrix: TypeAlias = np.ndarray | sp.csr_array
 
 _MOST_NODES = 2**31 - 1
@@ -123,7 +126,7 @@ class Graph:
         return found
 
 
-def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
+def as_graph(source: Any, num_nodes: int | None = None, *, features: Any = None) -> Graph:
     """Return any supported graph as a `Graph`. Directions are dropped.
 
     Args:
@@ -131,7 +134,11 @@ def as_graph(source: Any, num_nodes: int | None = None) -> Graph:
             have the attributes ``x`` and ``y`` or ``label``, and its edges ``weight``; a SciPy
             sparse matrix of weights; or ``[2, edges]`` node numbers.
         num_nodes: The number of nodes, where the edges alone do not tell.
+        features: A row for each node, in place of the graph's own. A DataFrame, here or as a
+            ``Data``'s ``x``, is indexed by node and may have raw columns.
     """
+    if features is not None:
+        return _featured(as_graph(source, num_nodes), features)
     if isinstance(source, Graph):
         return source
     if sp.issparse(source):
@@ -172,14 +179,31 @@ def _from_data(data: Any) -> Graph:
     else:
         count = np.shape(sized)[0] if isinstance(sized, list) else sized.shape[0]
     graph = _from_pairs(edges, count, getattr(data, "edge_weight", None))
-    graph = replace(graph, features=_checked(x, graph.ids))
     if y is None:
-        return graph
+        return _featured(graph, x)
     labels = np.array(y, dtype=object) if isinstance(y, list) else _array(y)
     if labels.size != len(labels):
         raise ValueError(f"y has shape {list(labels.shape)}, but needs one class for each node.")
     # Any negative number marks an unlabelled node, such as torch's ignore_index.
-    return graph.labelled(labels.ravel().clip(-1) if labels.dtype.kind == "i" else labels.ravel())
+    graph = graph.labelled(labels.ravel().clip(-1) if labels.dtype.kind == "i" else labels.ravel())
+    return _featured(graph, x, getattr(y, "name", None) or "y")
+
+
+def _featured(graph: Graph, features: Any, label_name: Any = "y") -> Graph:
+    """Return the graph with these features. A DataFrame is encoded, without its labels."""
+    names = None
+    if isinstance(features, pd.DataFrame):
+        source, index = "The DataFrame of features", features.index
+        rows = index.get_indexer(graph.ids) if index.is_unique else np.full(len(graph), -1)
+        if (rows < 0).any():
+            raise ValueError(
+                f"{source} needs one row for each node, such as {graph.ids[rows.argmin()]!r}, "
+                f"in its index, which starts {index[:3].tolist()}. Use set_index or reset_index."
+            )
+        frame = features.iloc[rows].set_axis(graph.ids)
+        labels = pd.Series(graph.labels, graph.ids, name=label_name)
+        features, names = encode(frame.loc[:, ~leaking(frame, [labels], source)], source)
+    return replace(graph, features=_checked(features, graph.ids), feature_names=names)
 
 
 def _from_networkx(source: Any) -> Graph:

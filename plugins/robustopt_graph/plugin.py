@@ -45,4 +45,4 @@ def robustopt_learners() -> dict[str, Callable[..., Any]]:
 def robustopt_commands() -> dict[str, Any]:
     from robustopt_graph import commands
 
-    return {"classify": commands.classify, "evaluate": commands.evaluate}
+    return {"classify": commands.classify, "evaluate": commands.evaluate, "search": commands.search}

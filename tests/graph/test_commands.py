@@ -54,6 +54,19 @@ def test_classify_says_when_it_cannot_estimate(files):
     assert "too few labels" in run(f"{CLASSIFY} --support support.csv --out out.csv")
 
 
+def test_new_classes_can_compete_with_the_known_ones(files):
+    known = files[(files < "kind 4") & (files.index < "180")]
+    known.to_csv("known.csv")
+    options = "--labels known.csv --support support.csv --with-known --probabilities --no-estimate"
+    assert run(f"{CLASSIFY} {options} --out out.csv").count("\n") == 1
+    table = pd.read_csv("out.csv", dtype={"node": str}, index_col="node")
+    chances = table[[f"p(kind {kind})" for kind in range(6)]]
+    assert (table.label == files[table.index]).mean() > 0.75
+    assert chances.sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-4)
+    assert chances.idxmax(axis=1).tolist() == [f"p({label})" for label in table.label]
+    assert "needs both" in run(f"{CLASSIFY} --labels known.csv --with-known --out out.csv", 2)
+
+
 def test_classify_overwrites_no_input(files):
     assert "file of labels" in run(f"{CLASSIFY} --labels some.csv --out some.csv", 2)
     assert len(pd.read_csv("some.csv")) == 120

@@ -148,19 +148,29 @@ def test_json_feature_ids_stay_sparse(file):
         ("labels", "node,label\n7,ok\nNA,OK\n", "line 3.*letter case"),
         ("labels", "node,label\n7.0,a\n8.0,b\n", "only 0 of its 2 ids"),
         ("labels", "node,age,city\n7,1,a\n", "--label-columns"),
-        ("features", "id,a\n7,1\nNA,nan\n", "line 3: in column 'a', 'nan' is not a finite"),
         ("features", "id,a\n7,1e99\nNA,1\n", "line 2"),
-        ("features", "id,a,b\n7,1,2\nNA,1\n007,1,2\n", "line 3.*missing"),
         ("features", "id,a\n7,1\n7,2\n", "line 3: '7' is also in line 2"),
         ("features", "id;a\n7;1,234\nNA;2\n", "decimals or thousands"),
         ("features", "id;a;b\n7;1.200;0,5\nNA;2;1\n", "line 2.*may mark thousands"),
-        ("features", "id,a,note\n7,1,new\nNA,2,old\n", "'note'.*--feature-columns"),
     ],
 )
 def test_bad_input_is_refused_with_its_place(file, role, content, message):
     files = {"edges": file(CLEAN), role: file(content, "bad.csv")}
     with pytest.raises(ValueError, match=f"(?s)bad.csv.*{message}"):
         rg.read_graph(**files)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,a\n7,1\nNA,nan\n", "line 3: in column 'a', 'nan' is not a finite"),
+        ("id,a,b\n7,1,2\nNA,1\n007,1,2\n", "line 3.*missing"),
+        ("id,a,note\n7,1,new\nNA,2,old\n", "'note'.*--feature-columns"),
+    ],
+)
+def test_vectors_are_numbers_without_gaps(file, content, message):
+    with pytest.raises(ValueError, match=message):
+        rg.read_vectors(file(content))
 
 
 def test_pickled_arrays_are_not_loaded(file, tmp_path):
@@ -193,7 +203,7 @@ texts = st.text("=+-@'\",;| 0aé#", min_size=1, max_size=4).map(str.strip).filte
 def test_written_labels_read_back_unchanged(tmp_path_factory, labels, kind):
     path = tmp_path_factory.mktemp("round") / f"labels.{kind}"
     rg.write_table(pd.DataFrame(labels.items(), columns=["node", "label"]), path)
-    assert rg.read_labels(path).to_dict() == labels
+    assert rg.read_labels(path, multi_label="whole").to_dict() == labels
 
 
 @given(

@@ -15,6 +15,7 @@ from robustopt_graph.files.tables import File, read_bytes, suffix
 SUFFIXES = (".npy", ".npz", ".mat")
 
 EDGES = ("adj", "adjacency", "network", "a", "edge_index", "edges")
+WEIGHTS = ("edge_weight", "edge_weights", "weight", "weights")
 FEATURES = ("attr", "attributes", "features", "node_features", "x", "embeddings", "vectors")
 LABELS = ("labels", "label", "node_labels", "y", "group")
 IDS = ("ids", "nodes", "node_ids")

@@ -3,58 +3,112 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph.files import arrays
+from robustopt_graph.files.cells import has_decimal_comma, numbers
+from robustopt_graph.files.kinds import end_names
 from robustopt_graph.files.tables import File, Table, read_lines, read_table, suffix
 
 log = logging.getLogger(__name__)
 
+Edges: TypeAlias = tuple[np.ndarray, pd.Index, np.ndarray | None]
+
+_REMEDY = "Mend it, or give --edge-weights none"
+
 
 def read_edges(
-    path: File, columns: Sequence[str] | None, form: str | None, known: Sequence[Any]
-) -> tuple[np.ndarray, pd.Index]:
-    """Return ``[2, edges]`` positions and the ids, which are text, in order of appearance."""
-    if suffix(path) in arrays.SUFFIXES:
-        edges, ids = _from_arrays(arrays.Arrays(path))
-    elif form == "adjlist" or (form is None and suffix(path) in (".adjlist", ".adj")):
-        edges, ids = _from_lists(path)
+    path: File,
+    columns: Sequence[str] | None,
+    form: str | None,
+    known: Sequence[Any],
+    weight: str | None,
+    node_kinds: str | None,
+) -> Edges:
+    """Return ``[2, edges]`` positions, the ids as text in order of appearance, and any weights."""
+    if node_kinds not in (None, "one", "two"):
+        raise ValueError(f"node_kinds is 'one' or 'two', not {node_kinds!r}.")
+    weight = None if weight is None else weight.strip().casefold()
+    packed = suffix(path) in arrays.SUFFIXES
+    lists = form == "adjlist" or (form is None and suffix(path) in (".adjlist", ".adj"))
+    if node_kinds == "two" and (packed or lists):
+        raise ValueError(f"{path} is no table, and --node-kinds two needs one.")
+    if packed:
+        edges, ids, weights = _from_arrays(arrays.Arrays(path), weight)
+    elif lists:
+        if weight not in (None, "none"):
+            raise ValueError(f"{path} is an adjacency list, which holds no --edge-weights.")
+        (edges, ids), weights = _from_lists(path), None
     else:
-        edges, ids = _from_table(read_table(path), columns, known)
+        edges, ids, weights = _from_table(read_table(path), columns, known, weight, node_kinds)
     if not edges.size:
         raise ValueError(f"{path} holds no edges.")
     loops = edges[0] == edges[1]
     pairs = np.sort(edges.min(0).astype(np.int64) * len(ids) + edges.max(0))
     low, high = np.divmod(pairs[1:], len(ids))
     repeats = ((pairs[1:] == pairs[:-1]) & (low != high)).sum()
+    if weights is not None and repeats:
+        message = (
+            "%s: %d edge(s) are listed again. Weights in one direction add up, and the heavier "
+            "direction counts."
+        )
+        log.warning(message, path, repeats)
+        repeats = 0
     if repeats or loops.any():
         message = "%s: ignored %d duplicate edge(s), in either direction, and %d self-loop(s)."
         log.warning(message, path, repeats, loops.sum())
     if (twins := ids.str.lower().duplicated()).any():
         message = "%s: %d id(s), such as %r, differ from another only in case, and count apart."
         log.warning(message, path, twins.sum(), ids[twins][0])
-    return edges, ids
+    return edges, ids, weights
 
 
 def _from_table(
-    table: Table, columns: Sequence[str] | None, known: Sequence[Any]
-) -> tuple[np.ndarray, pd.Index]:
+    table: Table,
+    columns: Sequence[str] | None,
+    known: Sequence[Any],
+    weight: str | None,
+    node_kinds: str | None,
+) -> Edges:
     if table.cells.shape[1] < 2:
         raise ValueError(f"{table.path} has one column, where an edge needs two.")
-    table = table.headed(2, known, named=not all(map(str.isdigit, columns or ())))
+    chosen = [*(columns or ()), *([] if weight in (None, "none") else [str(weight)])]
+    table = table.headed(2, known, named=not all(map(str.isdigit, chosen)))
     ends = [table.column(name) for name in columns] if columns else _ends(table)
     if len(set(ends)) != 2:
         raise ValueError(f"Name two columns for the edges, not {list(columns or ())}.")
-    if table.cells.shape[1] > 2 and not columns:
-        message = "%s: the edges are columns %d and %d; the others are ignored."
-        log.warning(message, table.path, *(end + 1 for end in ends))
-    names = pd.concat([table.text(end, "node") for end in ends]).sort_index(kind="stable")
+    weights = _weights(table, ends, weight)
+    if table.cells.shape[1] > 2 + (weights is not None) and not columns:
+        message = "%s: the edges are columns %d and %d; the others are ignored"
+        if weights is not None:
+            message += ", but for the weights"
+        elif weight is None:
+            message += ". If one holds weights, name it in --edge-weights"
+        log.warning(f"{message}.", table.path, *(end + 1 for end in ends))
+    names = pd.concat(end_names(table, ends, node_kinds)).sort_index(kind="stable")
     codes, ids = pd.factorize(names)
-    return codes.reshape(-1, 2).T, ids
+    return codes.reshape(-1, 2).T, ids, weights
+
+
+def _weights(table: Table, ends: list[int], choice: str | None) -> np.ndarray | None:
+    """Only its name makes a column the weights: a time or a rating looks just the same."""
+    if choice is None:
+        found = [c for c in table.matching(r"(edge[ _-]?)?weights?(:\w+)?") if c not in ends]
+    else:
+        found = [] if choice == "none" else [table.column(choice)]
+    if not found:
+        return None
+    if len(found) > 1 or found[0] in ends:
+        raise ValueError(f"{table.path}: name one column in --edge-weights, apart from the ends.")
+    values = numbers(table, found[0], has_decimal_comma(table, found), _REMEDY)
+    if (negative := values < 0).any():
+        problem = f"the weight {values[negative][0]:g} is negative. {_REMEDY}"
+        raise table.error(table.cells.index[negative.argmax()], problem)
+    return values
 
 
 def _ends(table: Table) -> list[int]:
@@ -77,18 +131,28 @@ def _from_lists(path: File) -> tuple[np.ndarray, pd.Index]:
     return np.stack([codes[starts].repeat(sizes - 1), np.delete(codes, starts)]), ids
 
 
-def _from_arrays(found: arrays.Arrays) -> tuple[np.ndarray, pd.Index]:
+def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
     array = found.require(arrays.EDGES, "edges")
     if array.ndim == 2 and (sp.issparse(array) or 2 < array.shape[0] == array.shape[1]):
         if array.shape[0] != array.shape[1]:
             raise ValueError(f"{found.path}: the adjacency matrix {array.shape} is not square.")
-        links = sp.csr_array(array) != 0
-        edges, count = np.stack(sp.triu(links + links.T).nonzero()), array.shape[0]
+        if weight not in (None, "none"):
+            raise ValueError(f"{found.path} holds a matrix, whose values are its --edge-weights.")
+        links = sp.csr_array(array)
+        links = links != 0 if weight else links.astype(float)
+        _checked(found.path, links.data, links.nnz)
+        upper = sp.triu(links.maximum(links.T), format="coo")
+        edges, count, weights = np.stack([upper.row, upper.col]), array.shape[0], upper.data
     elif array.ndim == 2 and 2 in array.shape and array.dtype.kind in "iuU":
         edges = array if len(array) == 2 else array.T
+        weights = None if weight == "none" else found.get([weight] if weight else arrays.WEIGHTS)
+        if weights is not None:
+            weights = _checked(found.path, weights.ravel(), edges.shape[1])
+        elif weight not in (None, "none"):
+            raise ValueError(f"{found.path} has no array {weight!r} for --edge-weights.")
         if found.ids() is None or edges.dtype.kind == "U":
             codes, names = pd.factorize(edges.ravel())
-            return codes.reshape(2, -1), pd.Index(names).astype(str)
+            return codes.reshape(2, -1), pd.Index(names).astype(str), weights
         count = edges.max(initial=0) + 1
     else:
         raise ValueError(
@@ -98,4 +162,14 @@ def _from_arrays(found: arrays.Arrays) -> tuple[np.ndarray, pd.Index]:
     ids = found.ids()
     if ids is not None and (len(ids) < count or edges.min(initial=0) < 0):
         raise ValueError(f"{found.path} has {len(ids)} ids, and edges that lie outside them.")
-    return edges, pd.RangeIndex(count).astype(str) if ids is None else ids
+    return edges, pd.RangeIndex(count).astype(str) if ids is None else ids, weights
+
+
+def _checked(path: File, weights: np.ndarray, edges: int) -> np.ndarray:
+    if len(weights) != edges or weights.dtype.kind not in "biuf":
+        raise ValueError(f"{path} needs a number for each of {edges} edges' weights. {_REMEDY}.")
+    if not (fits := np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(
+            f"{path}: the weight {weights[~fits][0]} is negative or not finite. {_REMEDY}."
+        )
+    return weights

@@ -8,11 +8,16 @@ import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph.files import arrays
+from robustopt_graph.files.several import single_labels
 from robustopt_graph.files.tables import File, Table, read_table, suffix
 
 
 def read_labels(
-    path: File | Table, *, columns: Sequence[str] | None = None, known: Sequence[Any] = ()
+    path: File | Table,
+    *,
+    columns: Sequence[str] | None = None,
+    known: Sequence[Any] = (),
+    multi_label: str | None = None,
 ) -> pd.Series:
     """Return each node's label, both as text. The label of an unlabelled node is missing.
 
@@ -20,6 +25,7 @@ def read_labels(
         path: A table, or arrays with a label or a one-hot row for each node.
         columns: In a table, the column of nodes and that of labels.
         known: Ids from other files, which tell a header from data.
+        multi_label: Of a cell with several labels, keep the ``"first"`` or the ``"whole"``.
     """
     if not isinstance(path, Table) and suffix(path) in arrays.SUFFIXES:
         return _from_arrays(arrays.Arrays(path))
@@ -30,7 +36,8 @@ def read_labels(
     chosen = [table.column(name) for name in columns] if columns else _columns(table)
     if len(set(chosen)) != 2:
         raise ValueError(f"Name two columns for the labels, not {list(columns or ())}.")
-    rows = pd.DataFrame({"node": table.text(chosen[0], "node"), "label": table.text(chosen[1])})
+    labels = single_labels(table, table.text(chosen[1]), multi_label)
+    rows = pd.DataFrame({"node": table.nodes(chosen[0], known), "label": labels})
     given = rows[rows.label != ""].drop_duplicates()
     if (again := given.node.duplicated()).any():
         node, label = given.loc[again.idxmax()]
@@ -41,7 +48,7 @@ def read_labels(
     if (again := spellings[spellings.str.len() > 1].str.casefold().duplicated()).any():
         problem = f"{spellings[again.idxmax()]!r} differs from another label only in letter case"
         raise table.error(again.idxmax(), f"{problem}. Spell them alike, or rename one")
-    return given.set_index("node").label.reindex(rows.node.unique())
+    return given.set_index("node").label.reindex(rows.node.unique()).rename(table.title(chosen[1]))
 
 
 def _columns(table: Table) -> list[int]:

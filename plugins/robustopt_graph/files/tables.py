@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -28,6 +29,7 @@ FORMULA = r"[=+\-@\t\r]"
 """A spreadsheet evaluates a cell that starts with one of these."""
 
 _SAMPLE = 200
+_QUOTED = r'(?<![^\s,;|])"[^"]*(?:""[^"]*)*"'
 _COMMENT = re.compile(r"^[ \t]*[#%]+(?:[ \t].*)?$", re.MULTILINE)
 _HEADING = re.compile(
     r"|(node|vertex|id|source|src|target|dst|from|to|label|class|name)[ _-]?(node)?[ _-]?(id)?"
@@ -101,6 +103,33 @@ class Table:
         # This takes back the apostrophe that `write_table` puts before a formula.
         return values.str.replace(f"^'('*{FORMULA})", r"\1", regex=True)
 
+    def title(self, column: int) -> str:
+        """Return a column's name, or else its place."""
+        return (
+            self.names[column] if self.names else f"column {column + 1} of {Path(self.path).name}"
+        )
+
+    def kind(self, column: int) -> str:
+        """Return what a column's name says its nodes are: ``movie`` for ``movieId``."""
+        return (
+            re.sub(
+                r"[ _.-]*\d*[ _.-]*(id)?[ _.-]*(\d+|(?<=[ _.-])[ab])?$", "", self.names[column][:80]
+            )
+            if self.names
+            else ""
+        )
+
+    def nodes(self, column: int, known: Sequence[Any]) -> pd.Series:
+        """Return a column of ids. Where the graph's start with the column's kind, so do these."""
+        ids, prefix, graph = (
+            self.text(column, "node"),
+            f"{self.kind(column)}:",
+            pd.Index(known, dtype=str),
+        )
+        if self.kind(column) and graph.str.startswith(prefix).any() and not ids.isin(graph).any():
+            return prefix + ids
+        return ids
+
     def error(self, line: Any, problem: str) -> ValueError:
         return ValueError(f"{self.path}, line {line}: {problem}.")
 
@@ -138,6 +167,11 @@ def read_lines(path: File) -> str:
     return _COMMENT.sub("", text) if "#" in text or "%" in text else text
 
 
+def opened(path: File) -> File | Table:
+    """Return a file's table, or its path if it holds arrays or JSON."""
+    return path if suffix(path) in (".npy", ".npz", ".mat", ".json") else read_table(path)
+
+
 def read_table(path: File) -> Table:
     """Read delimited text, Parquet or the first sheet of a workbook."""
     try:
@@ -168,8 +202,10 @@ def _parquet(path: File) -> Table:
 
 def _delimited(text: str) -> pd.DataFrame:
     """The separator is the mark that most rows hold, and otherwise white space."""
-    rows = [row[0] for row, _ in zip(re.finditer(r".*\S.*", text), range(_SAMPLE), strict=False)]
-    rows = [re.sub(r'"[^"]*"', "x", row).strip(" ") for row in rows]
+    # A quoted cell may hold any mark, and several lines.
+    lines = re.finditer(rf"(?:{_QUOTED}|.)+", text)
+    masked = (re.sub(_QUOTED, "x", line[0]).strip(" ") for line in lines if line[0].strip())
+    rows = list(islice(masked, _SAMPLE))
     counts = {mark: sum(mark in row for row in rows) for mark in "\t;,|"}
     mark = max(counts, key=counts.__getitem__) if 2 * max(counts.values()) > len(rows) else None
     # One spare column lets a row that is too long reach our own check, which names its line.
@@ -195,8 +231,11 @@ def _trimmed(table: Table) -> Table:
         if all(cell and _HEADING.fullmatch(cell.casefold()) for cell in cells.iloc[row, :2]):
             start = start if cells.iloc[:, 0].isin(cells.iloc[row, :2]).sum() > 1 else row
     # A header may name columns that most rows leave empty.
-    while start and widths[start - 1] > usual and (widths[start:] == widths[start - 1]).any():
-        start -= 1
+    headed = any(cell and _HEADING.fullmatch(cell.casefold()) for cell in cells.iloc[start, :2])
+    for row in reversed(np.flatnonzero(widths[:start] > usual).tolist()):
+        keyed = not headed and _HEADING.fullmatch(cells.iloc[row, 0].casefold())
+        if widths[row] >= widths[start] and (keyed or (widths[row + 1 :] == widths[row]).any()):
+            start = row
     width, first = widths[start], cells.iloc[:, 0]
     ragged = widths > width
     if start:

@@ -9,6 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph.files import arrays
+from robustopt_graph.files.cells import has_decimal_comma, numbers
 from robustopt_graph.files.tables import File, Table, read_table, read_text, suffix
 from robustopt_graph.graph import Matrix
 
@@ -51,47 +52,31 @@ def read_vectors(
     return Vectors(ids, matrix)
 
 
-def _from_table(table: Table, columns: Sequence[str] | None, known: Sequence[Any]) -> Vectors:
+def keyed(
+    table: Table, columns: Sequence[str] | None, known: Sequence[Any]
+) -> tuple[Table, pd.Index, list[int]]:
+    """Return a table without its header, the id of each row, and the other columns to keep."""
     table = table.headed(1, known, named=not all(map(str.isdigit, columns or ())))
     key, *kept = [table.column(name) for name in columns] if columns else [table.key]
-    kept = kept or [c for c in table.cells.columns if c != key and c not in table.matching("")]
+    unnamed = table.matching("")
+    kept = list(dict.fromkeys(kept)) or [c for c in table.cells if c != key and c not in unnamed]
     if not kept or table.cells.empty:
-        raise ValueError(f"{table.path} needs rows that hold an id and then numbers.")
-    ids = table.text(key, "node")
+        raise ValueError(f"{table.path} needs rows that hold an id and then values.")
+    ids = table.nodes(key, known)
     if (again := ids.duplicated()).any():
         name = ids[again.idxmax()]
         raise table.error(again.idxmax(), f"{name!r} is also in line {(ids == name).idxmax()}")
-    top = table.cells[kept].iloc[:200].to_numpy(str)
-    decimal_comma = bool((np.char.find(top, ",") >= 0).any())
-    matrix = np.stack([_numbers(table, column, decimal_comma) for column in kept], axis=1)
-    names = None if table.names is None else pd.Index(table.names)[kept]
-    return Vectors(pd.Index(ids.array), matrix, names)
+    return table, pd.Index(ids.array), kept
 
 
-def _numbers(table: Table, column: int, decimal_comma: bool) -> np.ndarray:
-    cells = table.cells[column]
-    if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(np.float64, na_value=np.nan)
-    else:
-        text = table.text(column).str.lower().replace({"true": "1", "false": "0"})
-        commas = text[text.str.contains(",", regex=False)]
-        if len(commas) and commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
-            problem = f"the comma in {commas.iloc[0]!r} may mark decimals or thousands"
-            raise table.error(commas.index[0], f"{problem}. Write it with a point, or with neither")
-        if decimal_comma and (grouped := text.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}")).any():
-            problem = f"the point in {text[grouped].iloc[0]!r} may mark thousands, as other cells"
-            raise table.error(grouped.idxmax(), f"{problem} have commas. Use one decimal mark")
-        text = text.str.replace(",", ".", regex=False)
-        plain = text.str.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
-        values = (
-            text.where(plain, "nan").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        )
-    if not (fits := np.abs(values) <= np.finfo(np.float32).max).all():
-        cell, name = cells.iloc[fits.argmin()], table.names[column] if table.names else column + 1
-        problem = f"{cell!r} is not a finite number" if cell != "" else "the value is missing"
-        remedy = "" if fits.any() else ". To leave it out, list the others in --feature-columns"
-        raise table.error(cells.index[fits.argmin()], f"in column {name!r}, {problem}{remedy}")
-    return values
+def _from_table(table: Table, columns: Sequence[str] | None, known: Sequence[Any]) -> Vectors:
+    table, ids, kept = keyed(table, columns, known)
+    comma, remedy = (
+        has_decimal_comma(table, kept),
+        "Mend it, or list the others in --feature-columns",
+    )
+    matrix = np.stack([numbers(table, column, comma, remedy) for column in kept], axis=1)
+    return Vectors(ids, matrix, None if table.names is None else pd.Index(table.names)[kept])
 
 
 def _from_json(path: File) -> Vectors:

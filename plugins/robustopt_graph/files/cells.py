@@ -1,0 +1,104 @@
+"""Gives a table's columns their types: numbers, flags, dates, categories or text."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from robustopt_graph.files.tables import Table
+
+_PLAIN = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+_SPACE = "[ \xa0\u202f]"
+_NUMBER_LIKE = rf"[-+(]?[$€£¥]? ?-?[.,]?\d([\d.,']|{_SPACE})*(e[-+]?\d+)?[%$€£¥)-]?|[-+]?inf"
+_GAPS = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."]
+_FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_ISO_DATE = r"\d{4}-\d\d-\d\d([ t]\d\d:.*)?"
+_OTHER_DATE = r"\d{1,4}[/.-]\d\d?[/.-]\d{1,4}( \d\d?:.*)?"
+
+
+def typed(table: Table, columns: Sequence[int], categories: Collection[int]) -> pd.DataFrame:
+    """Return the columns as numbers, dates, categories or text. A missing cell is NaN."""
+    found, comma = {}, has_decimal_comma(table, columns)
+    for column in columns:
+        if column in categories:
+            found[column] = table.text(column).astype("category")
+        elif table.cells[column].dtype.kind in "biufMm":
+            found[column] = table.cells[column]
+        else:
+            found[column] = _parsed(table, column, comma)
+    return pd.DataFrame(found)
+
+
+def has_decimal_comma(table: Table, columns: Sequence[int]) -> bool:
+    """Is a comma inside a number in the first rows?"""
+    top = pd.Series(table.cells[list(columns)].iloc[:200].to_numpy(object).ravel(), dtype=str)
+    return bool(top.str.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*").any())
+
+
+def numbers(
+    table: Table, column: int, decimal_comma: bool, remedy: str, text: pd.Series | None = None
+) -> np.ndarray:
+    """Return a column as finite numbers.
+
+    Args:
+        table: The table.
+        column: Its position.
+        decimal_comma: Other cells of the table have one.
+        remedy: What to advise if a cell is no number.
+        text: The cells to read in place of the column's own.
+    """
+    cells = table.cells[column]
+    if cells.dtype.kind in "biuf":
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+    else:
+        text = table.text(column).str.lower().replace(_FLAGS) if text is None else text
+        commas = text[text.str.contains(",", regex=False)]
+        if len(commas) and commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
+            problem = f"the comma in {commas.iloc[0]!r} may mark decimals or thousands"
+            raise table.error(commas.index[0], f"{problem}. Write it with a point, or with neither")
+        if decimal_comma and (grouped := text.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}")).any():
+            problem = f"the point in {text[grouped].iloc[0]!r} may mark thousands, as other cells"
+            raise table.error(grouped.idxmax(), f"{problem} have commas. Use one decimal mark")
+        text = text.str.replace(",", ".", regex=False)
+        values = _floats(text.where(text.str.fullmatch(_PLAIN), "nan"))
+    if not (fits := np.abs(values) <= np.finfo(np.float32).max).all():
+        cell, name = cells.iloc[fits.argmin()], table.names[column] if table.names else column + 1
+        problem = f"{cell!r} is not a finite number" if cell != "" else "the value is missing"
+        raise table.error(cells.index[fits.argmin()], f"in column {name!r}, {problem}. {remedy}")
+    return values
+
+
+def _parsed(table: Table, column: int, decimal_comma: bool) -> pd.Series:
+    text = table.text(column).str.lower().str.replace("\N{MINUS SIGN}", "-")
+    gaps = text.isin(_GAPS)
+    given = text[~gaps]
+    if given.isin(list(_FLAGS)).any() and given.isin([*_FLAGS, "0", "1"]).all():
+        return pd.Series(_floats(text.replace(_FLAGS).mask(gaps, "nan")), text.index)
+    if not given.str.fullmatch(_PLAIN).all():
+        if _mostly(given, _ISO_DATE) or _mostly(given, _OTHER_DATE):
+            return _dates(table, column, given).reindex(text.index)
+        if not _mostly(given, _NUMBER_LIKE):
+            # Among words, `NA` and `none` are words.
+            return text.mask(text == "")
+        text = text.str.replace(rf"{_SPACE}?[$€£¥]{_SPACE}?|{_SPACE}?%$", "", regex=True)
+    remedy = "Mend it, name the column in --categories, or list the others in --feature-columns"
+    values = numbers(table, column, decimal_comma, remedy, text.mask(gaps, "0"))
+    return pd.Series(values, text.index).mask(gaps)
+
+
+def _dates(table: Table, column: int, text: pd.Series) -> pd.Series:
+    iso = text.str.upper().where(text.str.fullmatch(_ISO_DATE))
+    dates = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True)
+    if dates.isna().any():
+        line = dates.isna().idxmax()
+        problem = f"in {table.title(column)!r}, {text[line]!r} is not a date such as 2024-01-31"
+        raise table.error(line, f"{problem}. Write it so, or list the others in --feature-columns")
+    return dates
+
+
+def _mostly(text: pd.Series, pattern: str) -> bool:
+    return bool(text.str.fullmatch(pattern).mean() >= 0.5)
+
+
+def _floats(text: pd.Series) -> np.ndarray:
+    return text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
