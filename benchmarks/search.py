@@ -34,7 +34,7 @@ def load(name: str) -> tuple[rg.Graph, np.ndarray]:
     if name in FEATURED:
         graph = rg.as_graph(rg.load_dataset(name))
     elif name in ARRAYS:
-        graph = rg.read_graph(*[folder / f"{name}.npz"] * 3)
+        graph = rg.read_graph(*[next(folder.glob("*.npz"))] * 3)
     else:
         texts, groups = (rg.read_text(folder / f).splitlines() for f in ("data.txt", "group.txt"))
         graph = rg.read_graph(folder / "graph.txt", pd.DataFrame({"text": texts}))

@@ -57,6 +57,17 @@ class Graph:
         adjacency, weights = _links(edges, ids, weights)
         return cls(adjacency, ids, _checked(features, ids), np.full(len(ids), -1), weights=weights)
 
+    def __post_init__(self) -> None:
+        # After `replace(graph, adjacency=...)`, edges keep their weights and new ones get the mean.
+        old, links = self.weights, self.adjacency
+        if old is None or (
+            np.array_equal(old.indptr, links.indptr) and np.array_equal(old.indices, links.indices)
+        ):
+            return
+        kept = np.asarray(old[links.nonzero()] if links.nnz else [], np.float32).ravel()
+        parts = np.where(kept > 0, kept, np.float32(1)), links.indices, links.indptr
+        object.__setattr__(self, "weights", sp.csr_array(parts, shape=links.shape))
+
     def __len__(self) -> int:
         return len(self.ids)
 

@@ -32,6 +32,11 @@ def test_two_ends_of_one_kind_are_read_without_a_doubt(file, caplog, header):
     assert "--node-kinds" not in caplog.text
 
 
+def test_the_kinds_keep_their_names_beside_an_empty_column(file):
+    edges = file("e.csv", "userId,movieId,rating\n7,7,\n7,8,\n")
+    assert rg.read_graph(edges, node_kinds="two").ids.tolist() == ["user:7", "movie:7", "movie:8"]
+
+
 def test_other_names_merge_with_a_warning(file, caplog):
     assert len(rg.read_graph(file("e.csv", f"gene,disease\n{RATINGS}"))) == 3
     assert "--node-kinds two" in caplog.text

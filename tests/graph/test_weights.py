@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -81,6 +83,12 @@ def test_a_bad_weight_is_refused_with_its_line(tmp_path, bad):
 def test_a_bad_weight_is_refused_with_its_edge(bad):
     with pytest.raises(ValueError, match="from 'b' to 'c' has the weight"):
         rg.as_graph(nx.Graph([("a", "b"), ("b", "c", {"weight": bad})]))
+
+
+def test_weights_follow_a_change_of_the_edges():
+    links = rg.as_graph(np.array([[0, 2], [2, 3]])).adjacency
+    weights = replace(rg.as_graph(MATRIX), adjacency=links).weights
+    assert sp.triu(weights).todok().items() == {(0, 2): 1, (2, 3): 2}.items()
 
 
 def test_propagation_follows_the_weights():

@@ -12,7 +12,10 @@ _SPACE = "[ \xa0\u202f]"
 _NUMBER_LIKE = rf"[-+(]?[$€£¥]? ?-?[.,]?\d([\d.,']|{_SPACE})*(e[-+]?\d+)?[%$€£¥)-]?|[-+]?inf"
 _GAPS = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."]
 _FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_ISO_DATE = r"\d{4}-\d\d-\d\d([ t]\d\d:.*)?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CLEAR_DATE = (
+    rf"(\d{{4}}[-/]\d\d?[-/]\d\d?|(\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}})([ t]\d\d?:.*)?"
+)
 _OTHER_DATE = r"\d{1,4}[/.-]\d\d?[/.-]\d{1,4}( \d\d?:.*)?"
 
 
@@ -75,7 +78,7 @@ def _parsed(table: Table, column: int, decimal_comma: bool) -> pd.Series:
     if given.isin(list(_FLAGS)).any() and given.isin([*_FLAGS, "0", "1"]).all():
         return pd.Series(_floats(text.replace(_FLAGS).mask(gaps, "nan")), text.index)
     if not given.str.fullmatch(_PLAIN).all():
-        if _mostly(given, _ISO_DATE) or _mostly(given, _OTHER_DATE):
+        if _mostly(given, _CLEAR_DATE) or _mostly(given, _OTHER_DATE):
             return _dates(table, column, given).reindex(text.index)
         if not _mostly(given, _NUMBER_LIKE):
             # Among words, `NA` and `none` are words.
@@ -87,8 +90,8 @@ def _parsed(table: Table, column: int, decimal_comma: bool) -> pd.Series:
 
 
 def _dates(table: Table, column: int, text: pd.Series) -> pd.Series:
-    iso = text.str.upper().where(text.str.fullmatch(_ISO_DATE))
-    dates = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True)
+    clear = text.str.upper().where(text.str.fullmatch(_CLEAR_DATE))
+    dates = pd.to_datetime(clear, format="mixed", errors="coerce", utc=True)
     if dates.isna().any():
         line = dates.isna().idxmax()
         problem = f"in {table.title(column)!r}, {text[line]!r} is not a date such as 2024-01-31"

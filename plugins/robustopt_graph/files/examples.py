@@ -25,4 +25,5 @@ def _as_list(path: File, known: pd.Index) -> Table | None:
         return None
     lines = pd.Series(read_lines(path).split("\n"), dtype=str).str.strip()
     lines = lines.set_axis(lines.index + 1)[lambda line: line != ""]
-    return Table(path, lines.to_frame(0)) if lines.isin(known).any() else None
+    spaced = lines[lines.str.contains(r"[\s,;|]")]
+    return Table(path, lines.to_frame(0)) if spaced.isin(known).any() else None

@@ -31,6 +31,7 @@ FORMULA = r"[=+\-@\t\r]"
 _SAMPLE = 200
 _QUOTED = r'(?<![^\s,;|])"[^"]*(?:""[^"]*)*"'
 _COMMENT = re.compile(r"^[ \t]*[#%]+(?:[ \t].*)?$", re.MULTILINE)
+_ID = re.compile(r"\w+(_id|Id|ID)")
 _HEADING = re.compile(
     r"|(node|vertex|id|source|src|target|dst|from|to|label|class|name)[ _-]?(node)?[ _-]?(id)?"
     r"(_[12])?"
@@ -233,7 +234,8 @@ def _trimmed(table: Table) -> Table:
     # A header may name columns that most rows leave empty.
     headed = any(cell and _HEADING.fullmatch(cell.casefold()) for cell in cells.iloc[start, :2])
     for row in reversed(np.flatnonzero(widths[:start] > usual).tolist()):
-        keyed = not headed and _HEADING.fullmatch(cells.iloc[row, 0].casefold())
+        name = cells.iloc[row, 0]
+        keyed = not headed and (_HEADING.fullmatch(name.casefold()) or _ID.fullmatch(name))
         if widths[row] >= widths[start] and (keyed or (widths[row + 1 :] == widths[row]).any()):
             start = row
     width, first = widths[start], cells.iloc[:, 0]
