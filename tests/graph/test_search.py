@@ -40,6 +40,14 @@ def test_search_ranks_the_other_nodes_better_than_pagerank(graph, featured):
     pd.testing.assert_frame_equal(model.search(examples, top=5), found[:5])
 
 
+def test_hubs_come_first_only_for_examples_that_are_hubs():
+    graph = rg.as_graph(nx.barabasi_albert_graph(400, 3, seed=0))
+    model, by_degree = rg.fit(graph), np.argsort(graph.degree, kind="stable")
+    small, large = (model.search(nodes, top=20).node for nodes in (by_degree[:3], by_degree[-3:]))
+    assert np.median(graph.degree[small.tolist()]) <= 4
+    assert np.median(graph.degree[large.tolist()]) >= 12
+
+
 @pytest.mark.parametrize(
     ("examples", "top", "message"),
     [([], None, "no examples"), ([999], None, "999"), ("12", None, "a list"), ([1], 0, "top")],

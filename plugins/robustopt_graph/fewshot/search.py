@@ -22,10 +22,15 @@ _FLOOR = 0.01
 def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = None) -> pd.DataFrame:
     """Return the columns ``node`` and ``score``, best first and without the examples.
 
-    With ``z`` the nodes' embeddings and ``p`` the PageRank that restarts at the examples::
+    With ``z`` a node's embedding, ``p`` its PageRank when walks restart at the ``k`` examples,
+    ``d`` its degree and ``u`` its standardised ``log d``::
 
-        score = 8 cos(z, mean z of the examples) + log(nodes * p + 0.01)
+        score = 8 cos(z, mean z of the examples)
+              + log((nodes * p + 0.01) / sqrt d)
+              + u * (sum of the examples' u) / (k + 1)
 
+    PageRank favours hubs whatever the examples are. The root tempers that, and the last term
+    brings it back if the examples are hubs: it is a Gaussian's log-likelihood ratio.
     It reads no label. A score orders the nodes of one search, and is not a probability.
 
     Args:
@@ -45,6 +50,9 @@ def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = Non
     centre = z[given].mean(0)
     cosine = (z @ centre / centre.norm().clamp_min(1e-12)).cpu().numpy()
     score = _SHARPNESS * cosine + np.log(len(graph) * pagerank(graph, given) + _FLOOR)
+    size = np.log(graph.degree.clip(1))
+    u = (size - size.mean()) / max(size.std(), 1e-6)
+    score += u * u[given].sum() / (len(given) + 1) - size / 2
     order = np.argsort(-score, kind="stable")
     order = order[~np.isin(order, given)][:top]
     return pd.DataFrame({"node": graph.ids[order], "score": score[order].astype(float)})
