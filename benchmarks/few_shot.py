@@ -12,8 +12,10 @@ import robustopt as ro
 import robustopt_graph as graph
 import sugrl
 from cells import shown
+from pool_prior import held_out_prior
+from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.model import FewShotModel
-from robustopt_graph.fewshot.prior import train_prior
+from robustopt_graph.fewshot.spaces import prepare
 from timing import table
 
 GRAPHS = {
@@ -26,7 +28,7 @@ GRAPHS = {
     "actor": {},
     "digits": {},
 }
-DEPTHS = 0, 1, 2, 4, 8, 16
+VARIANTS = [(depth, tfidf) for depth in (0, 1, 2, 4, 8, 16) for tfidf in (False, True)]
 
 
 def nearest_mean(z, tasks):
@@ -50,57 +52,75 @@ def calibration_error(right, confidence):
     return np.abs(np.bincount(bins, (right - confidence).ravel())).sum() / right.size
 
 
-def measure(name, episodes):
+def rivals(data, encoder):
+    """Return the baseline's embeddings by depth and weighting, and the self-supervised ones."""
+    whole, smoothed = graph.as_graph(data), {}
+    for depth, tfidf in VARIANTS:
+        smoothed[depth, tfidf] = graph.Smoothed(hops=depth, tfidf=tfidf).prepare(whole)
+    with ro.seeded(0):
+        return smoothed, sugrl.embed(data) if encoder else None
+
+
+def measure(name, episodes, splits, encoder):
     """Return ``[splits, episodes, ...]`` scores by shots and method."""
     data, rng, found = graph.load_dataset(name), np.random.default_rng(0), defaultdict(list)
     whole, sampler = graph.as_graph(data), graph.Episodes(queries=10, **GRAPHS[name])
-    smoothed = {depth: graph.Smoothed(hops=depth).prepare(whole) for depth in DEPTHS}
-    with ro.seeded(0):
-        encoded = sugrl.embed(data)
+    smoothed, encoded = rivals(data, encoder)
     start = time.perf_counter()
-    views = graph.HopMix().prepare(whole)
+    views, spaces = prepare(whole)
     preparing = time.perf_counter() - start
-    for split in sampler.class_splits(whole, rng):
+    for split in sampler.class_splits(whole, rng)[:splits]:
         # This is what `fit` does, but the views read no label, so the splits share them.
         start, known = time.perf_counter(), whole.without(split.test)
-        model = FewShotModel(known, views, train_prior(known, views, seed=0))
+        untrained = Classifier(known, views, {}, lambda: spaces, held_out_prior(name))
+        model = FewShotModel(untrained.trained(seed=0))
         found["fit"].append(preparing + time.perf_counter() - start)
         for shots in 1, 5:
             tasks = sampler.replace(shots=shots).source(whole, split.test)(episodes, rng)
+            # Five examples vary less than one, and take five times as long.
+            tasks = tasks if shots == 1 else tasks[: 1 + episodes // 5]
             found[shots, "default"].append(predicted(model, tasks))
-            found[shots, "sugrl"].append(sugrl.probe_accuracy(encoded, tasks))
-            for depth, z in smoothed.items():
-                found[shots, depth].append(nearest_mean(z, tasks))
+            if encoder:
+                found[shots, "sugrl"].append(sugrl.probe_accuracy(encoded, tasks))
+            for variant, z in smoothed.items():
+                found[shots, variant].append(nearest_mean(z, tasks))
             if shots == 1:
-                found["transductive"].append(predicted(model, tasks, transductive=True)[0].mean(1))
+                few = tasks[: 1 + episodes // 15]
+                plain = found[1, "default"][-1][0][: len(few)]
+                moved = predicted(model, few, transductive=True)[0]
+                found["transductive"].append(moved.mean(1) - plain.mean(1))
                 # Ten queries of the first class, and two of each other one.
                 kept = (torch.arange(10 * sampler.ways) % 10 < 2) | (tasks.query_y[0] == 0)
-                found["unbalanced"].append(
-                    predicted(model, tasks, kept, transductive=True)[0].mean(1)
-                    - found[1, "default"][-1][0][:, kept].mean(1)
-                )
+                moved = predicted(model, few, kept, transductive=True)[0]
+                found["unbalanced"].append(moved.mean(1) - plain[:, kept].mean(1))
     return {key: np.array(values) for key, values in found.items()}
 
 
 @click.command(help=__doc__)
 @click.argument("graphs", nargs=-1, type=click.Choice(list(GRAPHS)))
-@click.option("--episodes", default=100, show_default=True, help="For each class split.")
-def main(graphs, episodes):
+@click.option("--episodes", default=30, show_default=True, help="For each class split.")
+@click.option("--splits", default=21, show_default=True, help="The most class splits.")
+@click.option("--encoder", is_flag=True, help="Also train the self-supervised encoder.")
+def main(graphs, episodes, splits, encoder):
     rows, more = [], []
     for name in graphs or GRAPHS:
-        found, errors = measure(name, episodes), []
+        found, errors = measure(name, episodes, splits, encoder), []
         for shots in 1, 5:
             right, confidence = found[shots, "default"].swapaxes(0, 1)
             default = right.mean(-1)
-            best = max((found[shots, depth] for depth in DEPTHS), key=np.mean)
-            rivals = best, found[shots, 0], found[shots, "sugrl"]
-            cells = [f"{each.mean():.1f} ({shown(default - each, '+.1f')})" for each in rivals]
+            best, alone = (
+                max((found[shots, each] for each in among), key=np.mean)
+                for among in (VARIANTS, VARIANTS[:2])
+            )
+            others = [best, alone, found[shots, "sugrl"]] if encoder else [best, alone]
+            cells = [f"{each.mean():.1f} ({shown(default - each, '+.1f')})" for each in others]
             rows.append([name, shots, shown(default), *cells])
             errors.append(f"{calibration_error(right, confidence):.1f}")
-        transductive = shown(found["transductive"]), shown(found["unbalanced"], "+.1f")
+        transductive = shown(found["transductive"], "+.1f"), shown(found["unbalanced"], "+.1f")
         more.append([name, *transductive, " / ".join(errors), f"{np.median(found['fit']):.1f}"])
-    table(["Graph", "Shots", "Default", "Baseline", "Features alone", "SUGRL-style"], rows)
-    table(["Graph", "Transductive", "Gain if unbalanced", "Calibration error", "fit, s"], more)
+    titles = ["Graph", "Shots", "Default", "Baseline", "Features alone"]
+    table(titles + ["SUGRL-style"] * encoder, rows)
+    table(["Graph", "Gain", "Gain if unbalanced", "Calibration error", "fit, s"], more)
 
 
 if __name__ == "__main__":

@@ -13,36 +13,43 @@ from torch_geometric.data import Data
 from robustopt_graph import fit
 from timing import table
 
-CLASSES = 10
 
-
-def generated(nodes):
-    rng, y = np.random.default_rng(0), torch.arange(nodes) % CLASSES
+def generated(nodes, classes):
+    rng, y = np.random.default_rng(0), torch.arange(nodes) % classes
     source = np.arange(nodes).repeat(5)
-    target = rng.integers(nodes // CLASSES, size=len(source)) * CLASSES + source % CLASSES
+    target = rng.integers(nodes // classes, size=len(source)) * classes + source % classes
     target = np.where(rng.random(len(source)) < 0.6, target, rng.permutation(target))
     edges = torch.tensor(np.stack([source, target]))
+    torch.manual_seed(0)
     x = torch.randn(nodes, 128)
-    x.view(-1, CLASSES, 128).add_(0.1 * torch.randn(CLASSES, 128))
-    return Data(x=x, edge_index=torch.cat([edges, edges.flip(0)], 1), y=y.where(y < 8, -1))
+    x.view(-1, classes, 128).add_(0.1 * torch.randn(classes, 128))
+    return Data(x=x, edge_index=torch.cat([edges, edges.flip(0)], 1), y=y)
 
 
-def measure(nodes):
-    data, start = generated(nodes), time.perf_counter()
+def measure(nodes, classes):
+    """Label half the nodes but for two classes. Predict those from one example each, then all."""
+    data = generated(nodes, classes)
+    data.y[(data.y < 2) | (torch.arange(nodes) >= nodes // 2)] = -1
+    times, accuracies = [time.perf_counter()], []
     model = fit(data)
-    fitted = time.perf_counter()
-    found = model.predict({8: 8, 9: 9}, np.arange(nodes))
-    done, new = time.perf_counter(), found[found.node % CLASSES >= 8]
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return fitted - start, done - fitted, gigabytes, 100 * (new.label == new.node % CLASSES).mean()
+    times.append(time.perf_counter())
+    for support in {0: 0, 1: 1}, None:
+        found = model.predict(support)
+        times.append(time.perf_counter())
+        asked = found[(found.node % classes < 2) == bool(support)]
+        accuracies.append(100 * (asked.label == asked.node % classes).mean())
+    return *np.diff(times), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, *accuracies
 
 
 @click.command(help=__doc__)
 @click.option("--nodes", multiple=True, default=[100_000, 1_000_000], show_default=True)
-def main(nodes):
+@click.option("--classes", default=10, show_default=True)
+def main(nodes, classes):
+    titles = ["Nodes", "Classes", "fit, s", "predict new, s", "predict known, s", "Peak, GB"]
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        rows = ([n, *(f"{v:.1f}" for v in pool.submit(measure, n).result())] for n in nodes)
-        table(["Nodes", "fit, s", "predict, s", "Peak memory, GB", "Accuracy, %"], rows)
+        found = ((n, pool.submit(measure, n, classes).result()) for n in nodes)
+        rows = ([n, classes, *(f"{v:.1f}" for v in values)] for n, values in found)
+        table([*titles, "New, %", "Known, %"], rows)
 
 
 if __name__ == "__main__":

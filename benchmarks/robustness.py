@@ -10,7 +10,9 @@ import numpy as np
 import robustopt as ro
 import robustopt_graph as graph
 from cells import shown
+from pool_prior import held_out_prior
 from robustopt_graph.evaluation.attacks import Attacker, flipped
+from robustopt_graph.evaluation.default import Default, Pooled
 from robustopt_graph.evaluation.measures import rightness
 from robustopt_graph.fewshot.prior import METHOD, AllKnownClasses
 from timing import table
@@ -40,7 +42,7 @@ class Each:
 
 def measure(name, kind, pairs, seeds):
     """Return ``[seeds × pairs, episodes]`` accuracies by attack."""
-    data, model = graph.as_graph(graph.load_dataset(name)), graph.HopMix()
+    data, model = graph.as_graph(graph.load_dataset(name)), Default(pool=held_out_prior(name))
     attacker, scores = Attacker(model, data), defaultdict(list)
     if kind == "random":
         noisy = [(f"{s:.0%}", model.prepare(flipped(data, s, 0))) for s in (0.1, 0.25, 0.5)]
@@ -50,7 +52,8 @@ def measure(name, kind, pairs, seeds):
     else:
         attacks = partial(attacker.features, radius=0.04)
     sampler = AllKnownClasses(graph.Episodes(queries=10, max_splits=pairs))
-    options = {"measures": {kind: Each(attacks, scores)}, "episodes": 50, "progress": False}
+    measures = {"accuracy": Pooled(ro.accuracy, model.prepare(data)), kind: Each(attacks, scores)}
+    options = {"measures": measures, "episodes": 50, "progress": False}
     clean = []
     for seed in range(seeds):
         report = ro.compare(data, model, sampler, {"default": METHOD}, seed=seed, **options)

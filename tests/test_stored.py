@@ -18,6 +18,12 @@ def test_a_few_shot_model_of_format_1_predicts_as_it_did(root):
         assert table.label.tolist() == ["left", "right"]
 
 
+def test_a_few_shot_model_of_format_2_keeps_its_weights_and_predicts(root):
+    model = graph.load(root / "tests/stored/few-shot-2.safetensors")
+    assert model.graph.weights.max() > 1
+    assert model.predict(nodes=["n8", "n32"]).label.tolist() == ["left", "right"]
+
+
 def test_a_checkpoint_of_format_1_resumes(root, tmp_path):
     output = shutil.copytree(root / "tests/stored/run-1", tmp_path / "run")
     config = ro.Config.load(output / "job.yaml").replace(output=output)

@@ -47,20 +47,20 @@ class Prototypes(ro.SolvedHead):
             means = F.normalize((members * belief).mT @ z, dim=-1)
         return means
 
-    def transduce(self, z: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-        """Return embedded queries' logits, after soft k-means has moved the means towards them.
+    def transduce(self, z: Tensor, y: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the means and a bias for each, after soft k-means on one task's embedded queries.
 
         The classes' estimated sizes count for a little, so that a large one is not split. However
         many the queries are, they weigh at most ten for each class, so the examples keep their say.
         """
         means, ways = self.solve(z, y), len(self.head)
-        anchors = 1.5 * means * F.one_hot(y, ways).sum(-2)[..., None]
-        share, logits = min(1, 10 * ways / queries.shape[-2]), _SOFT_SCALE * queries @ means.mT
+        anchors = 1.5 * means * y.bincount(minlength=ways)[:, None]
+        share, bias = min(1, 10 * ways / len(queries)), means.new_zeros(ways)
         for _ in range(10):
-            belief = share * logits.softmax(-1)
-            means = F.normalize(anchors + belief.mT @ queries, dim=-1)
-            logits = _SOFT_SCALE * queries @ means.mT + 0.35 * belief.sum(-2, True).log1p()
-        return SCALE / _SOFT_SCALE * logits
+            belief = share * (_SOFT_SCALE * (queries @ means.T + bias)).softmax(-1)
+            means = F.normalize(anchors + belief.T @ queries)
+            bias = 0.35 / _SOFT_SCALE * belief.sum(0).log1p()
+        return means, bias
 
 
 class ProtoMAML(ro.ClosedForm):

@@ -6,8 +6,6 @@ import scipy.sparse as sp
 import torch
 
 import robustopt_graph as graph
-from robustopt_graph.fewshot.calibration import sharpening
-from robustopt_graph.fewshot.estimate import estimate
 
 SUPPORT = {4: "fraud", 5: "ok"}
 QUERIES = [node for node in range(6, 360) if node % 6 >= 4]
@@ -85,10 +83,81 @@ def test_confidence_is_as_high_as_accuracy_on_a_hard_graph(make_graph):
     assert abs(np.mean(confidence) - np.mean(right)) < 0.05
 
 
-def test_sharpening_recovers_a_known_temperature():
-    logits = torch.randn(4000, 3)
-    y = torch.multinomial((2.5 * logits).softmax(-1), 1)[:, 0]
-    assert sharpening(logits, y, guess=0.5) == pytest.approx(2.5, rel=0.12)
+def test_coin_flips_get_little_confidence(make_graph):
+    model, rng = graph.fit(hidden(make_graph(), 0)), np.random.default_rng(0)
+    for shots in 10, 50:
+        supports = (rng.permutation(360)[: 2 * shots] for _ in range(6))
+        tables = [model.predict(pd.Series([0, 1] * shots, nodes)) for nodes in supports]
+        assert pd.concat(tables).confidence.mean() < 0.6
+
+
+def test_probabilities_sum_to_one_and_agree_with_the_labels(model):
+    chances, table = model.predict_proba(SUPPORT, range(20)), model.predict(SUPPORT, range(20))
+    assert list(chances) == ["fraud", "ok"]
+    assert chances.index.tolist() == table.node.tolist()
+    assert chances.idxmax(axis=1).tolist() == table.label.tolist()
+    np.testing.assert_allclose(chances.sum(axis=1), 1, rtol=1e-5)
+    assert chances.loc[4].tolist() == [1, 0]
+
+
+def test_new_classes_leave_the_known_classes_their_nodes(make_graph):
+    data = hidden(make_graph())
+    data.y[180:] = -1
+    support = {node: node % 6 for node in (4, 5, *QUERIES[:4])}
+    table = graph.fit(data).predict(support, with_known=True)
+    recall = (table.label == table.node % 6).groupby(table.node % 6).mean()
+    assert recall.min() > 0.6
+
+
+def test_labels_spread_over_links_that_the_features_know_nothing_of():
+    rng, y = np.random.default_rng(0), np.arange(1200) // 6 % 2
+    pairs = np.array([(a, b) for a in range(6) for b in range(a)]).T
+    edges = (pairs[:, None] + np.arange(0, 1200, 6)[:, None]).reshape(2, -1)
+    data = graph.Graph.of(edges, pd.RangeIndex(1200), rng.normal(size=(1200, 4)))
+    table = graph.fit(data).predict(pd.Series(y)[::3])
+    assert (table.label == y[table.node]).mean() > 0.97
+
+
+def test_links_that_cross_classes_count_too():
+    rng, y = np.random.default_rng(0), np.arange(900) % 3
+    source = np.arange(900).repeat(2)
+    edges = np.stack([source, 3 * rng.integers(300, size=1800) + (source + 1) % 3])
+    table = graph.fit(edges).predict(pd.Series(y)[:600])
+    assert (table.label == y[table.node]).mean() > 0.8
+
+
+def test_one_more_example_never_changes_much_how_many_nodes_are_flagged(make_graph):
+    model = graph.fit(hidden(make_graph(), 0))
+    others = [node for node in range(360) if node % 6]
+    supports = ({0: "a", 6: "a", 12: "a"} | dict.fromkeys(others[:n], "b") for n in range(30, 42))
+    flagged = np.array([model.predict_proba(each).a.sum() for each in supports])
+    assert np.abs(np.diff(np.log(flagged))).max() < np.log(1.4)
+
+
+def test_an_estimate_for_some_classes_says_so_and_shows_each_recall(model):
+    support = {node: SUPPORT[node % 6] for node in QUERIES[:12]}
+    found = model.estimate(support)
+    assert (found.majority, list(found.recall)) == (50, ["fraud", "ok"])
+    assert "among nodes of these 2 classes only" in str(found)
+    assert "Recall" in str(found)
+
+
+def test_an_estimate_names_a_class_that_it_could_not_test(make_graph):
+    data = make_graph()
+    data.y[30:] = -1
+    found = graph.fit(hidden(data)).estimate(SUPPORT, with_known=True)
+    assert not found.partial
+    assert "fraud not measured, ok not measured" in str(found)
+
+
+def test_a_saved_model_keeps_the_weights_of_its_edges(make_graph, tmp_path):
+    data = hidden(make_graph(), 0)
+    data.edge_weight = 1.0 + torch.arange(data.num_edges) % 7
+    model = graph.fit(data)
+    model.save(tmp_path / "model")
+    loaded = graph.load(tmp_path / "model")
+    assert (loaded.graph.weights != model.graph.weights).nnz == 0
+    pd.testing.assert_frame_equal(loaded.predict(SUPPORT), model.predict(SUPPORT))
 
 
 def test_many_labels_find_a_rule_that_class_means_miss_and_a_rare_class_survives():
@@ -107,14 +176,14 @@ def test_many_labels_find_a_rule_that_class_means_miss_and_a_rare_class_survives
 def test_the_estimate_is_chance_when_the_labels_are_noise(make_graph):
     data = make_graph(classes=2, size=200)
     data.y = data.y[torch.randperm(400)]
-    model = graph.fit(data)
-    found = estimate(model.classifier, *model.examples(None)[:2], False, 0)
+    found = graph.fit(data).estimate()
     assert found.low < 50 < found.high
 
 
 def test_networkx_and_scipy_give_what_a_data_gives(make_graph):
     data = hidden(make_graph())
-    data.x = None
+    data.x, data.y[24:] = None, -1
+    data.num_nodes = 360
     expected = graph.fit(data).predict(SUPPORT)
     labels = {node: int(y) for node, y in enumerate(data.y) if y >= 0}
     matrix = sp.coo_array((np.ones(data.num_edges), data.edge_index.numpy()), (360, 360))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustopt_graph.backbones.propagated import Encoder, Propagated
+from robustopt_graph.backbones.propagated import Propagated
 from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, as_tensor, hops
 from robustopt_graph.prototypes import Prototypes
@@ -47,35 +47,54 @@ class HopMix(Propagated):
         per_node = 2 * min(graph.width, WIDE) + 2 * (_OWN_VIEWS + 3) * WIDTH
         return per_node * len(graph) + 14 * graph.adjacency.nnz
 
-    def encoder(self, graph: Graph, x: Matrix, step: Step) -> Encoder:
-        # The columns that stand in for missing features are weighted and ordered already.
-        reduce = nn.Identity() if graph.features is None else Reduction.fit(x, WIDE)
-        wide = _levelled(reduce(as_tensor(x)))
-        shared = _shared_directions(wide, step)
-        trust = _trust(wide[:, :WIDTH], graph)
-        place = wide if graph.features is None else _levelled(structure(graph, WIDTH))
-        caution = 1 / (1 + float(graph.degree.mean() / _CROWDED) ** 4)
-        shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
+    def encoder(self, graph: Graph, x: Matrix, step: Step) -> "Views":
+        return Views(graph, x, step)
 
-        def own_views(wide: Tensor, step: Step) -> Iterator[Tensor]:
-            start = _levelled(_levelled(wide) @ shared)
-            spread = step if graph.features is None else _gated(step, start, wide, caution)
-            for depth, hop in enumerate(hops(spread, start, DEPTHS[-1])):
-                if depth in DEPTHS:
-                    yield trust * (hop - hop.mean(0))
-            yield (1.1 - trust) * _levelled(wide[:, :WIDTH])
-            yield 0.1 * _levelled(spread(place))
-
-        def encode(x: Tensor, step: Step) -> Tensor:
-            views = [F.pad(v, (0, WIDTH - v.shape[1])) for v in own_views(reduce(x), step)]
-            mixed = [sum(views[1:-2], views[0]), *views[-2:]]
-            views += _lookalikes(torch.cat(mixed, 1), shuffled[:_REFERENCES]).split(WIDTH, 1)
-            return torch.stack(views, 1)
-
-        return encode
-
-    def build(self, inputs: Tensor, outputs: int) -> nn.Module:
+    def build(self, inputs: Tensor, outputs: int) -> Prototypes:
         return Prototypes(Mixer(), 3 * WIDTH + 1, outputs)
+
+
+class Views:
+    """The encoder of `HopMix`, fitted to one graph.
+
+    Attributes:
+        reduce: Brings the features to at most 256 columns.
+        place: Each node's place in the graph.
+        linked: How far linked nodes' features are related: their first canonical correlation.
+    """
+
+    def __init__(self, graph: Graph, x: Matrix, step: Step) -> None:
+        self._featured = graph.features is not None
+        # The columns that stand in for missing features are weighted and ordered already.
+        self.reduce = Reduction.fit(x, WIDE) if self._featured else nn.Identity()
+        wide = _levelled(self.reduce(as_tensor(x)))
+        self._shared = _shared_directions(wide, step)
+        self.linked = _correlation(wide[:, :WIDTH], graph)
+        self.place = _levelled(structure(graph, WIDTH)) if self._featured else wide
+        self._caution = 1 / (1 + float(graph.degree.mean() / _CROWDED) ** 4)
+        shuffled = torch.randperm(len(graph), generator=torch.Generator().manual_seed(0))
+        self._references = shuffled[:_REFERENCES]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        views = [F.pad(v, (0, WIDTH - v.shape[1])) for v in self._own(self.reduce(x), step)]
+        mixed = [sum(views[1:-2], views[0]), *views[-2:]]
+        views += _lookalikes(torch.cat(mixed, 1), self._references).split(WIDTH, 1)
+        return torch.stack(views, 1)
+
+    def gated(self, wide: Tensor, step: Step) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return ``X P`` and the gated step, given the reduced features ``X``."""
+        start = _levelled(_levelled(wide) @ self._shared)
+        return start, _gated(step, start, wide, self._caution) if self._featured else step
+
+    def _own(self, wide: Tensor, step: Step) -> Iterator[Tensor]:
+        # Where links say nothing of the features, propagation only adds noise.
+        trust = min(max((self.linked - 0.05) / 0.15, 0.02), 1)
+        start, spread = self.gated(wide, step)
+        for depth, hop in enumerate(hops(spread, start, DEPTHS[-1])):
+            if depth in DEPTHS:
+                yield trust * (hop - hop.mean(0))
+        yield (1.1 - trust) * _levelled(wide[:, :WIDTH])
+        yield 0.1 * _levelled(spread(self.place))
 
 
 class Mixer(nn.Module):
@@ -132,16 +151,11 @@ def _shared_directions(x: Tensor, step: Step) -> Tensor:
     return white @ (rotation * values.clamp_min(0) ** 1.25).flip(1)[:, :WIDTH]
 
 
-def _trust(x: Tensor, graph: Graph) -> float:
-    """Return how far linked nodes' features are related, from 0 to 1.
-
-    Where they are not, propagation only adds noise, and the prior starts at the features alone.
-    """
-    linked = x.T @ (as_tensor(graph.adjacency) @ x)
-    degree = torch.from_numpy(graph.degree).to(x.dtype)[:, None]
-    white = whitening(x * degree.sqrt(), ridge=0.1)
-    correlation = torch.linalg.eigvalsh(white.T @ linked @ white).abs().max()
-    return float(((correlation - 0.05) / 0.15).clamp(0.02, 1))
+def _correlation(x: Tensor, graph: Graph) -> float:
+    """Return the largest correlation, of either sign, between the features of linked nodes."""
+    links = as_tensor(graph.weighted)
+    white = whitening(x * (links @ torch.ones_like(x[:, :1])).sqrt(), ridge=0.1)
+    return float(torch.linalg.eigvalsh(white.T @ (x.T @ (links @ x)) @ white).abs().max())
 
 
 def _levelled(x: Tensor) -> Tensor:

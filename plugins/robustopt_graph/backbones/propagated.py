@@ -27,6 +27,10 @@ class Propagated(ro.Settings):
         with torch.no_grad():
             return self.encoder(graph, x, step)(as_tensor(x), step)
 
+    def encoded(self, encoder: Encoder, graph: Graph) -> Any:
+        """Return what `prepare` would, under an encoder that was fitted to other features."""
+        return encoder(as_tensor(features_of(graph)), step_of(graph))
+
     @abstractmethod
     def floats(self, graph: Graph) -> int:
         """Estimate how many numbers `prepare` holds at once."""

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,7 +25,7 @@ _OTHER = Smoothed(hops=2)
 """Transfer attacks are computed on this model, which trusts every edge."""
 _STEEPEST = 0.45, 0.1, 0.01
 
-Attacks = Iterator[tuple[str, Tensor]]
+Attacks = Iterator[tuple[str, Any]]
 """The name of each attack, and every node's input to the model after it."""
 
 
@@ -51,8 +52,8 @@ class Attacker:
         for source, attacker, victim in self._sources(adapter, tasks):
             for spread, slope in _spreads(attacker._slope(victim, tasks, clean), clean):
                 x = clean.addcmul(length, F.normalize(slope, eps=1e-30))
-                yield f"{source}, {spread}, kept", self._encode(x, self._step)
                 shifted = replace(self._graph, features=x.numpy())
+                yield f"{source}, {spread}, kept", self._backbone.encoded(self._encode, shifted)
                 yield f"{source}, {spread}, refitted", self._backbone.prepare(shifted)
 
     def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Attacks:
@@ -75,7 +76,7 @@ class Attacker:
     @torch.enable_grad()
     def _slope(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, x: Tensor) -> Tensor:
         x = x.clone().requires_grad_()
-        step = WeightedStep(self._graph.edge_index, torch.ones(self._graph.adjacency.nnz), len(x))
+        step = WeightedStep(self._graph.edge_index, torch.tensor(self._graph.weighted.data), len(x))
         return torch.autograd.grad(_margin(adapter, tasks, self._encode(x, step)), x)[0]
 
     @torch.enable_grad()
@@ -124,7 +125,13 @@ def flipped(graph: Graph, share: float, seed: int) -> Graph:
 
 
 def _rewired(graph: Graph, edges: np.ndarray) -> Graph:
-    return replace(graph, adjacency=Graph.of(edges, graph.ids).adjacency)
+    """Return the graph with other edges. One that it had keeps its weight; a new one weighs 1."""
+    weights = None
+    if graph.weights is not None:
+        weights = graph.weights[edges[0], edges[1]]
+        weights[weights == 0] = 1
+    links = Graph.of(edges, graph.ids, weights=weights)
+    return replace(graph, adjacency=links.adjacency, weights=links.weights)
 
 
 def _margin(adapter: ro.AdversarialAdapter, tasks: ro.Tasks, inputs: Tensor) -> Tensor:

@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+import scipy.sparse as sp
 
 import robustopt as ro
-from robustopt_graph.backbones.hop_mix import DEPTHS, HopMix
+from robustopt_graph.backbones.hop_mix import DEPTHS
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.smoothed import Smoothed
 from robustopt_graph.episodes import Episodes
+from robustopt_graph.evaluation.default import Default, Pooled
 from robustopt_graph.evaluation.measures import edge_measures, graph_measures
 from robustopt_graph.fewshot.prior import FEWEST, METHOD, AllKnownClasses, classes_with
 from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.prototypes import ProtoMAML
+from robustopt_graph.reduction import features_of
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ def evaluate(
 ) -> ro.Report:
     """Test the default model, or other methods, on many splits of a graph's classes.
 
-    The first row is `Smoothed` at the depth that scores best on each measure, chosen with
-    hindsight. The second is the features alone.
+    The first row is `Smoothed` at the depth and weighting that score best on each measure, chosen
+    with hindsight. The second is the features alone.
 
     Args:
         data: Anything that `as_graph` takes.
@@ -61,31 +62,39 @@ def evaluate(
 
     def run(model: ro.Backbone, splits: Any, rows: Any, **more: Any) -> ro.Report:
         prepared = Prepared.of(model, graph, seed)
-        measures = {**(options.get("measures") or {}), **more.pop("measures", {})}
+        measures = dict(options.get("measures") or {})
         if robustness:
             # Each backbone has inputs of its own, so attacks on them compare only within one.
             own = model is backbone
             found = ro.robustness_measures(episodes.shots)
             measures |= {k: v for k, v in found.items() if own or k.startswith("wrong labels")}
             measures |= graph_measures(graph, prepared, seed)
+        if isinstance(model, Default):
+            labels = {k: v for k, v in measures.items() if k.startswith("wrong labels")}
+            measures |= {k: Pooled(v, prepared.inputs) for k, v in labels.items()}
+            measures["accuracy"] = Pooled(ro.accuracy, prepared.inputs)
+            measures["transductive"] = Pooled(ro.accuracy, prepared.inputs, transductive=True)
         if edge_attack:
             measures |= edge_measures(graph, model)
         settings = {**options, **more, "measures": measures, "seed": seed}
         return ro.compare(graph, prepared, splits, rows, **settings)
 
     if backbone is None:
-        extra = {"transductive": _transductive_accuracy}
-        report = run(HopMix(), AllKnownClasses(episodes), {"default": METHOD}, measures=extra)
+        report = run(Default(), AllKnownClasses(episodes), {"default": METHOD})
         transductive = report.scores["default"].pop("transductive")
         report.scores["default, transductive"] = {"accuracy": transductive}
     else:
         report = run(backbone, episodes, methods)
-    depths = [
-        run(Smoothed(hops=depth), episodes, {"": _CLASS_MEANS}, output=None).scores[""]
-        for depth in DEPTHS
-    ]
-    best = {name: max((each[name] for each in depths), key=np.nansum) for name in depths[0]}
-    return ro.Report({"baseline": best, "features alone": depths[0]}) | report
+    weightings = (
+        [False, True] if graph.features is not None and sp.issparse(features_of(graph)) else [False]
+    )
+    variants = [Smoothed(hops=depth, tfidf=each) for depth in DEPTHS for each in weightings]
+    found = [run(each, episodes, {"": _CLASS_MEANS}, output=None).scores[""] for each in variants]
+    best, alone = (
+        {name: max((each[name] for each in among), key=np.nansum) for name in found[0]}
+        for among in (found, found[: len(weightings)])
+    )
+    return ro.Report({"baseline": best, "features alone": alone}) | report
 
 
 def _without_small_classes(graph: Graph, nodes: int) -> Graph:
@@ -94,11 +103,3 @@ def _without_small_classes(graph: Graph, nodes: int) -> Graph:
             "These classes have under %d labelled nodes, and are left out: %s", nodes, small
         )
     return graph.without(small)
-
-
-@torch.no_grad()
-def _transductive_accuracy(adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
-    model = adapter.learner.module
-    support, queries = model.embed(tasks.support_x), model.embed(tasks.query_x)
-    guesses = model.transduce(support, tasks.support_y, queries).argmax(-1)
-    return (100.0 * (guesses == tasks.query_y)).mean(1)

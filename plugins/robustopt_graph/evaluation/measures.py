@@ -13,6 +13,7 @@ import robustopt as ro
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.propagated import Propagated
 from robustopt_graph.evaluation.attacks import Attacker, Attacks, flipped
+from robustopt_graph.evaluation.default import Inputs, Predictor
 from robustopt_graph.graph import Graph
 
 _DEGREES = 0, 2, 4, 8, 16
@@ -48,6 +49,8 @@ class _Worst:
 
 def rightness(adapter: ro.AdversarialAdapter, tasks: ro.Tasks, inputs: Any) -> Tensor:
     """Return 100 for each query that is labelled correctly from these inputs, and otherwise 0."""
+    if isinstance(inputs, Inputs):
+        return 100.0 * (Predictor(adapter, inputs).predict(tasks).argmax(-1) == tasks.query_y)
     device = next(adapter.parameters()).device
     outputs = adapter.predict(tasks.map_inputs(lambda nodes: inputs[nodes]).to(device))
     return 100.0 * (outputs.argmax(-1).cpu() == tasks.query_y)

@@ -1,112 +1,118 @@
-"""Calibrated class probabilities from labelled examples, all given by position."""
+"""Class probabilities from labelled examples, all given by position."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-import robustopt as ro
-from robustopt_graph.episodes import Episodes
-from robustopt_graph.fewshot.calibration import out_of_fold, sharpening
-from robustopt_graph.fewshot.prior import adapter_for, classes_with
-from robustopt_graph.fewshot.probe import Probe
+from robustopt_graph.backbones.hop_mix import HopMix
+from robustopt_graph.fewshot.experts import thinned
+from robustopt_graph.fewshot.panel import Panel
+from robustopt_graph.fewshot.pool import Pool, shipped
+from robustopt_graph.fewshot.prior import train_prior
+from robustopt_graph.fewshot.rehearsal import rehearse
+from robustopt_graph.fewshot.spaces import Spaces
 from robustopt_graph.graph import Graph
+from robustopt_graph.prototypes import Prototypes
 
-_CHUNK = 20_000
-_MOST_EXAMPLES = 50_000
-_ENOUGH_TO_HOLD_OUT = 40
-_COMMON = 10
-"""The probe takes part in telling apart the classes with at least this many examples."""
+_ROWS, _CELLS = 20_000, 10**6
+"""The most nodes, and the most nodes times classes, that are scored at once."""
+_MOVERS = 4000
+"""The most queries that move the class means."""
+_BODY = "module.body."
 
 
+@dataclass(frozen=True, eq=False)
 class Classifier:
     """The default model on one graph.
 
-    Args:
-        graph: The graph, with the labels that the prior was trained on.
-        views: Its nodes' inputs.
-        prior: The trained weights.
-        probe: Returns the graph's `Probe`, which is built only if it is needed.
+    Attributes:
+        graph: The graph, with the labels that the mixer was trained on.
+        views: Its nodes' views, from `HopMix`.
+        prior: The trained weights that mix the views.
+        spaces: Returns the graph's `Spaces`, which a loaded model builds when it first needs them.
+        pool: The prior of the `Pool`.
+        shift: What the known classes say of the experts' weights, for new classes.
     """
 
-    def __init__(
-        self, graph: Graph, views: Tensor, prior: dict[str, Tensor], probe: Callable[[], Probe]
-    ) -> None:
-        self.graph, self.views, self.prior, self.probe = graph, views, prior, probe
-        self._adapter = cache(partial(adapter_for, prior, views))
-        self._factor_of_episodes = cache(self._calibrate_on_episodes)
+    graph: Graph
+    views: Tensor
+    prior: dict[str, Tensor]
+    spaces: Callable[[], Spaces]
+    pool: Mapping[str, Any] = field(default_factory=shipped)
+    shift: Tensor | None = None
 
-    def probabilities(
-        self, nodes: np.ndarray, y: np.ndarray, queries: np.ndarray, transductive: bool = False
-    ) -> Tensor:
-        """Return ``[queries, classes]``, given examples of each of the classes 0, 1, ..."""
-        nodes, y = _thinned(nodes, y)
-        counts = np.bincount(y)
+    def trained(self, seed: int, rehearsed: bool = True) -> "Classifier":
+        """Return the classifier after it has learned from its graph's known classes."""
+        mixed = replace(self, prior=train_prior(self.graph, self.views, seed), shift=None)
+        return mixed.rehearsed(seed) if rehearsed else mixed
 
-        def means(*arrays: np.ndarray) -> Tensor:
-            batch = (torch.from_numpy(array)[None] for array in arrays)
-            return self.logits(len(counts), transductive, *batch)[0]
+    def rehearsed(self, seed: int) -> "Classifier":
+        """Return the classifier with the shift that episodes of its known classes call for."""
+        shift = rehearse(self.graph, self.spaces(), self.embeddings, self._pool, seed)
+        found = replace(self, shift=shift)
+        vars(found)["embeddings"] = self.embeddings
+        return found
 
-        if counts[counts > 1].sum() < _ENOUGH_TO_HOLD_OUT:
-            shots = int(1 / np.mean(1 / counts) + 0.5)
-            factor = self._factor_of_episodes(len(counts), shots, transductive)
-            return (factor * means(nodes, y, queries)).softmax(-1)
-        held, truth = out_of_fold(means, nodes, y)
-        # A class may have few examples because it is rare or because it is new; this meets halfway.
-        bias, common = torch.tensor(counts).log() / 2, torch.tensor(counts >= _COMMON)
-        chances = (sharpening(held, truth, 0.5, bias) * means(nodes, y, queries) + bias).softmax(-1)
-        if common.sum() > 1:
-            many = common.numpy()[y]
-            examples = nodes[many], np.unique(y[many], return_inverse=True)[1]
-            rival, among = out_of_fold(self.probe(), *examples), common[truth]
-            if _accuracy(*rival) > _accuracy(held.where(common, -torch.inf)[among], truth[among]):
-                # The probe would ignore rare classes, so it only divides the common ones' share.
-                scores = sharpening(*rival, guess=8.0) * self.probe()(*examples, queries)
-                chances[:, common] = chances[:, common].sum(1, keepdim=True) * scores.softmax(-1)
-        return chances
+    @cached_property
+    def embeddings(self) -> Tensor:
+        """The mixed views, at unit length."""
+        mixer = HopMix().build(self.views, 2).body.to(self.views.device, self.views.dtype)
+        mine = {k.removeprefix(_BODY): v for k, v in self.prior.items() if k.startswith(_BODY)}
+        mixer.load_state_dict(mine)
+        with torch.no_grad():
+            return torch.cat([F.normalize(mixer(part)).cpu() for part in self.views.split(_ROWS)])
 
-    @torch.no_grad()
-    def logits(
-        self, ways: int, transductive: bool, nodes: Tensor, y: Tensor, queries: Tensor
-    ) -> Tensor:
-        """Return ``[tasks, queries, ways]`` for a batch of tasks on nodes."""
-        adapter, x, y = self._adapter(ways), self.views[nodes], y.to(self.views.device)
-        chunks = (self.views[chunk] for chunk in queries.split(_CHUNK, dim=1))
+    def probabilities(self, *task: Any, **options: Any) -> Tensor:
+        """Return ``[queries, classes]``. The arguments are those of `chunks`."""
+        return torch.cat(list(self.chunks(*task, **options)))
+
+    def chunks(
+        self,
+        nodes: np.ndarray,
+        y: np.ndarray,
+        queries: np.ndarray,
+        transductive: bool = False,
+        new: np.ndarray | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield the queries' probabilities in turn. `Panel` describes the examples."""
+        panel = Panel(self.spaces(), self.embeddings, nodes, y, new)
+        # The shift was learned with one example a class, and fades as the examples speak.
+        fading = float(np.mean(1 / np.bincount(y))) ** 0.5 * (new is None or bool(new.all()))
+        learned = 0.0 if self.shift is None else fading * self.shift
+        weights = self._pool.weights(*panel.held_out(), panel.traits, shift=learned)
+        size = max(min(_ROWS, _CELLS // (int(y.max()) + 1)), 1)
+        moved = None
         if transductive:
-            model = adapter.learner.module
-            embedded = torch.cat([model.embed(chunk) for chunk in chunks], 1)
-            return model.transduce(model.embed(x), y, embedded).cpu()
-        tasks = (ro.Tasks(x, y, chunk, y.new_zeros(chunk.shape[:2])) for chunk in chunks)
-        return torch.cat([adapter.predict(chunk).cpu() for chunk in tasks], 1)
+            movers = queries[self.spaces().order[queries].argsort()[: min(size, _MOVERS)]]
+            moved = self._transduced(nodes, y, movers, panel(movers) @ weights)
+        for start in range(0, len(queries), size):
+            chunk = queries[start : start + size]
+            logits = panel(chunk) @ weights
+            yield (logits if moved is None else logits + moved(chunk)).softmax(-1)
 
-    def _calibrate_on_episodes(self, ways: int, shots: int, transductive: bool) -> float:
-        """Calibrate on episodes of the known classes that are shaped like the user's task."""
-        guess = 0.25 if transductive else 0.5 * shots / (shots + 0.6)
-        classes = classes_with(self.graph, shots + 5)
-        if len(classes) < 2:
-            return guess
-        ways = min(ways, len(classes))
-        source = Episodes(ways=ways, shots=shots, queries=5).source(self.graph, classes)
-        tasks = source(1 + 600 // ways, np.random.default_rng(0))
-        logits = self.logits(ways, transductive, tasks.support_x, tasks.support_y, tasks.query_x)
-        factor = sharpening(logits.flatten(0, 1), tasks.query_y.flatten(), guess)
-        # New classes may be harder or easier than the known ones, of which there are only a few.
-        trust = 1 - 1 / len(classes)
-        return factor**trust * guess ** (1 - trust)
+    def _transduced(
+        self, nodes: np.ndarray, y: np.ndarray, movers: np.ndarray, pooled: Tensor
+    ) -> Callable[[np.ndarray], Tensor]:
+        """Return the change in logits when the queries move the class means.
 
+        It replaces the part of the pooled logits that the unmoved means explain, at equal size.
+        """
+        z, (nodes, y) = self.embeddings, thinned(self.spaces(), nodes, y)
+        model = Prototypes(nn.Identity(), z.shape[1], pooled.shape[1])
+        examples = z[nodes], torch.from_numpy(y)
+        before, (after, bias) = model.solve(*examples), model.transduce(*examples, z[movers])
+        before, after, bias = (each - each.mean(0) for each in (before, after, bias))
+        old, moved = z[movers] @ before.T, z[movers] @ after.T + bias
+        share = ((old * pooled).sum() / (old.square().sum() + 1e-12)).clamp_min(0)
+        ratio = old.norm() / (moved.norm() + 1e-12)
+        return lambda chunk: share * (z[chunk] @ (ratio * after - before).T + ratio * bias)
 
-def _thinned(nodes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keep a share of very many examples, but no fewer than 100 of a class."""
-    if len(y) <= _MOST_EXAMPLES:
-        return nodes, y
-    order = np.random.default_rng(0).permutation(len(y))
-    rank = pd.Series(y[order]).groupby(y[order]).cumcount().to_numpy()
-    kept = order[(rank < 100) | (np.arange(len(y)) < _MOST_EXAMPLES)]
-    return nodes[kept], y[kept]
-
-
-def _accuracy(logits: Tensor, y: Tensor) -> Tensor:
-    return (logits.argmax(-1) == y).float().mean()
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool.of(self.pool)

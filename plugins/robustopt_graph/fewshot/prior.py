@@ -1,4 +1,4 @@
-"""How the default model's prior is meta-trained on a graph's known classes."""
+"""How the mixer of the views is meta-trained on a graph's known classes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -76,14 +76,6 @@ def train_prior(graph: Graph, views: Tensor, seed: int) -> dict[str, Tensor]:
             )
         (learner,) = report.learners["prior"]
     return {name: value for name, value in learner.state_dict().items() if name != "module.head"}
-
-
-@torch.inference_mode(False)
-def adapter_for(prior: dict[str, Tensor], views: Tensor, ways: int) -> ro.AdversarialAdapter:
-    """Return the trained model, for any number of classes."""
-    learner = METHOD.learner(HopMix().build(views, ways)).to(views.device, views.dtype)
-    learner.load_state_dict({**prior, "module.head": learner.module.head})
-    return ro.AdversarialAdapter(learner, soft_error, **METHOD.adaptation)
 
 
 def classes_with(graph: Graph, nodes: int) -> list[Any]:

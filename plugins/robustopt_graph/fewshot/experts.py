@@ -1,0 +1,179 @@
+"""Simple classifiers, each of which is the best on some graphs.
+
+Each takes examples and their classes 0, 1, ..., and returns a function that gives the scores
+``[queries, classes]`` of any nodes.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustopt_graph.fewshot.spaces import Spaces
+from robustopt_graph.prototypes import Prototypes
+
+Scores = Callable[[np.ndarray], Tensor]
+
+_MOST_CELLS = 2**26
+"""Labels are not spread through the whole graph if nodes times classes exceed this."""
+_MOST_EXAMPLES = 20_000
+_STEPS, _DECAY = 20, 0.95
+_TREES, _TREE_COLUMNS, _TREE_CLASSES = 40, 24, 100
+
+
+def means(spaces: Spaces, z: Tensor, nodes: np.ndarray, y: np.ndarray) -> Scores:
+    """The cosine to each class's mean, as `Prototypes` finds it."""
+    nodes, y = thinned(spaces, nodes, y)
+    head = Prototypes(nn.Identity(), z.shape[1], y.max() + 1).solve(z[nodes], torch.from_numpy(y))
+    return _levelled(spaces, lambda queries: z[queries] @ head.T)
+
+
+def ridge(spaces: Spaces, parts: Sequence[Tensor], nodes: np.ndarray, y: np.ndarray) -> Scores:
+    """``argmin_W sum_i v_i |(x_i - m) W - e_(y_i)|^2 + |W|^2``, where classes weigh alike.
+
+    It is solved here, because scikit-learn's checks of the input take longer than the few
+    examples of an episode do.
+    """
+
+    def rows(nodes: np.ndarray) -> Tensor:
+        return torch.cat([part[nodes] for part in parts], 1)
+
+    nodes, y = thinned(spaces, nodes, y)
+    counts = np.bincount(y)
+    root = torch.from_numpy(np.sqrt(counts.mean() / counts[y])).float()[:, None]
+    x = rows(nodes)
+    centre = (root.square() * x).mean(0)
+    x, targets = root * (x - centre), root * F.one_hot(torch.from_numpy(y))
+    dual = len(x) < x.shape[1]
+    gram = (x @ x.T if dual else x.T @ x).double()
+    gram.diagonal().add_(1)
+    solved = torch.linalg.solve(gram, (targets if dual else x.T @ targets).double()).float()
+    weights = x.T @ solved if dual else solved
+    return _levelled(spaces, lambda queries: (rows(queries) - centre) @ weights)
+
+
+def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
+    """Label propagation, ``H = sum_t (0.95 S)^t Y``: each class's share of ``H``, and its log.
+
+    The log is centred for each class on the nodes that it reaches, or else the class whose
+    examples lie nearest a hub would take them all.
+    """
+    ways = int(y.max()) + 1
+    if len(spaces) * ways > _MOST_CELLS:
+        return _silent(ways), _silent(ways)
+    seeds = torch.from_numpy(_one_hot(spaces, nodes, y).toarray())
+    heat = seeds
+    for _ in range(_STEPS):
+        heat = torch.add(seeds, spaces.spread(heat), alpha=_DECAY)
+    sample = heat[spaces.references]
+    floor = 1e-4 * heat.mean(0)
+    reached = sample[sample.sum(1) > 0]
+    centre = (reached + floor).log().sum(0) / max(len(reached), 1)
+
+    def shares(queries: np.ndarray) -> Tensor:
+        return 3 * F.normalize(heat[queries], p=1, eps=1e-20)
+
+    def logs(queries: np.ndarray) -> Tensor:
+        found = heat[queries]
+        return ((found + floor).log() - centre) * (found.sum(1, True) > 0)
+
+    return shares, _levelled(spaces, logs)
+
+
+def votes(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
+    """The neighbours' labels, and what they imply if links cross classes.
+
+    With ``V = A Y``, the latter is ``V log(M / m)`` over the root of the votes' number. ``M`` holds
+    the share of each class among the labelled neighbours of each class, drawn towards their mean
+    ``m``.
+    """
+    seeds = _one_hot(spaces, nodes, y)
+    first = sp.csr_array((seeds.T.tocsr() @ spaces.links).T)
+    pairs = torch.from_numpy((seeds.T.tocsr() @ first).toarray())
+    usual = F.normalize(pairs.sum(0) + 1, p=1, dim=0)
+    mixing = (F.normalize(pairs + 20 * usual, p=1) / usual).log()
+
+    def near(queries: np.ndarray) -> Tensor:
+        found = torch.from_numpy(first[queries].toarray())
+        return 3 * found / (1 + found.sum(1, True))
+
+    def implied(queries: np.ndarray) -> Tensor:
+        found = first[queries]
+        return torch.from_numpy(found @ mixing.T.numpy() / np.sqrt(1 + found.sum(1))[:, None])
+
+    return near, implied
+
+
+def trees(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
+    """Extremely randomised trees on a node's columns, its neighbours' means and its degree.
+
+    They fade in between 10 and 30 examples. The second function scores the examples out of bag,
+    which spares a forest for each fold.
+    """
+    from sklearn.ensemble import ExtraTreesClassifier
+
+    ways, voice = int(y.max()) + 1, min((len(y) - 10) / 20, 1)
+    if voice <= 0 or ways > _TREE_CLASSES:
+        return _silent(ways), _silent(ways)
+    width = None if spaces.narrow else _TREE_COLUMNS
+
+    def rows(nodes: np.ndarray) -> np.ndarray:
+        parts = spaces.own[nodes, :width], spaces.mean[nodes, :width], spaces.degree[nodes]
+        return torch.cat([*parts, spaces.deep[nodes, : _TREE_COLUMNS // 2]], 1).numpy()
+
+    nodes, y = thinned(spaces, nodes, y)
+    counts, x, leaf = np.bincount(y), rows(nodes), 1 + len(y) // 2500
+    forest = ExtraTreesClassifier(
+        _TREES, min_samples_leaf=leaf, max_features=0.3, bootstrap=True, random_state=0
+    ).fit(x, y)
+    total, times = np.zeros((len(y), ways)), np.zeros((len(y), 1))
+    for tree, drawn in zip(forest.estimators_, forest.estimators_samples_, strict=True):
+        unseen = np.bincount(drawn, minlength=len(y))[:, None] == 0
+        total, times = total + unseen * tree.predict_proba(x, check_input=False), times + unseen
+
+    def odds(chances: np.ndarray) -> Tensor:
+        return voice * torch.from_numpy(np.log(chances * len(y) / counts + 0.1)).float()
+
+    def out_of_bag(queries: np.ndarray) -> Tensor:
+        at = pd.Index(nodes).get_indexer(queries)
+        chances = total[at] / times[at].clip(1)
+        if (at < 0).any():
+            chances[at < 0] = forest.predict_proba(rows(queries[at < 0]))
+        return odds(chances)
+
+    return lambda queries: odds(forest.predict_proba(rows(queries))), out_of_bag
+
+
+def ranks(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return each example's rank within its class, in the graph's fixed random order."""
+    order, counts = np.lexsort((spaces.order[nodes], y)), np.bincount(y)
+    found = np.empty(len(y), int)
+    found[order] = np.arange(len(y)) - (counts.cumsum() - counts).repeat(counts)
+    return found
+
+
+def thinned(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keep a share of very many examples, but no fewer than 10 of a class."""
+    if len(y) <= _MOST_EXAMPLES:
+        return nodes, y
+    kept = ranks(spaces, nodes, y) < np.maximum(np.bincount(y) * _MOST_EXAMPLES / len(y), 10)[y]
+    return nodes[kept], y[kept]
+
+
+def _one_hot(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> sp.csr_array:
+    cells = nodes.astype(np.int32), y.astype(np.int32)
+    return sp.csr_array((np.ones(len(y), np.float32), cells), shape=(len(spaces), y.max() + 1))
+
+
+def _levelled(spaces: Spaces, scores: Scores) -> Scores:
+    """Scale scores to a spread of 1 between classes, so that a fold's are like the whole's."""
+    spread = scores(spaces.references).var(1, correction=0).mean().sqrt() + 1e-4
+    return lambda queries: scores(queries) / spread
+
+
+def _silent(ways: int) -> Scores:
+    return lambda queries: torch.zeros(len(queries), ways)
