@@ -74,15 +74,14 @@ def cell(dataset, shots):
     report = ro.Report()
     for name, backbone in BASELINES.items():
         report |= ro.compare(data, backbone, sampler, {name: SUPPORT_ALONE}, **options)
-    report |= config.run() | graph.evaluate(data, sampler, **options)
-    names = {"meta-sgc": "Meta-SGC", "robust": "Proposed", "default": "Our default"}
+    report |= config.run()
+    names = {"meta-sgc": "Meta-SGC", "robust": "Proposed"}
     return {names.get(name, name): scores["accuracy"] for name, scores in report.scores.items()}
 
 
-def with_range(scores, published=None):
+def with_range(scores, published):
     pairs = scores.mean(axis=1)
-    text = f"{shown(scores)} ({pairs.min():.0f} to {pairs.max():.0f})"
-    return text if published is None else f"{text}; *{published:.2f}*"
+    return f"{shown(scores)} ({pairs.min():.0f} to {pairs.max():.0f}); *{published:.2f}*"
 
 
 @click.group(help=__doc__)
@@ -96,7 +95,7 @@ def table1():
     cells = [cell(*each) for each in CELLS]
     rows = [
         [name, *map(with_range, [each[name] for each in cells], published)]
-        for name, published in (PUBLISHED | {"Our default": [None] * 4}).items()
+        for name, published in PUBLISHED.items()
     ]
     gains = [shown(each["Proposed"] - each["Meta-SGC"], "+.1f") for each in cells]
     table(["Method", *TITLES], [*rows, ["Proposed − Meta-SGC", *gains]])

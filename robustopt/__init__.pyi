@@ -1,6 +1,7 @@
 from . import testing as testing
 from ._torch.borrowing import seeded as seeded
 from ._torch.devices import available as available
+from ._torch.memory import require_memory as require_memory
 from .adapter import AdversarialAdapter as AdversarialAdapter
 from .adversaries import Adversary as Adversary
 from .adversaries import GradientStep as GradientStep

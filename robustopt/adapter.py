@@ -202,7 +202,7 @@ class AdversarialAdapter(Defaulted, nn.Module):
         """
         plans, results = self._results(tasks, Job(Order.NONE, True, attack, attack_loss))
         outputs = self._engine.assembled(tasks, plans, [result.outputs for result in results])
-        return self._checked(outputs, tasks)
+        return self._checked(outputs, tasks, on_any_device=True)
 
     def explain(self, tasks: AnyTasks) -> Path:
         """Return the learner that `backward` takes for most of these tasks, and the reason."""
@@ -242,8 +242,9 @@ class AdversarialAdapter(Defaulted, nn.Module):
         own = name.startswith("_") or name in ("learner", "loss") or name in vars(self)
         return not (own or hasattr(type(self), name)) and hasattr(self.learner, name)
 
-    def _checked(self, result: Any, tasks: AnyTasks) -> Any:
-        if any(tensor.is_cpu and not tensor.isfinite().all() for tensor in tensors(result)):
+    def _checked(self, result: Any, tasks: AnyTasks, on_any_device: bool = False) -> Any:
+        read = (t for t in tensors(result) if t.is_cpu or (on_any_device and not t.is_meta))
+        if not all(tensor.isfinite().all() for tensor in read):
             modules = [run.module for run in self._engine.runs if run.module is not None]
             raise diagnose(tasks, (weight for m in modules for weight in m.parameters()))
         return result

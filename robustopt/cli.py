@@ -15,8 +15,12 @@ class Command(click.Command):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        except (ValueError, OSError, FloatingPointError, MemoryError, OverflowError) as error:
             raise click.ClickException(_message(error)) from error
+        except RuntimeError as error:
+            if "allocate" not in str(error):
+                raise
+            raise click.ClickException(f"The job does not fit in memory. {error}") from error
 
 
 class _PluginCommands(click.Group):

@@ -18,8 +18,9 @@ def train(config: Path, as_json: bool) -> None:
     """Meta-train the methods of a YAML file and test them on paired episodes."""
     from robustopt._torch.distributed import launched
 
-    with launched() as rank:
-        report = ro.Config.load(config).run()
+    job = ro.Config.load(config)
+    with launched(job.device) as rank:
+        report = job.run()
     if rank == 0:
         click.echo(report.to_json() if as_json else report)
 

@@ -85,3 +85,16 @@ def test_help_loads_no_heavy_library():
         "assert not {'torch', 'torch_geometric', 'pandas', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_building_an_adapter_imports_no_command_line():
+    code = (
+        "import sys, torch, robustopt as ro;"
+        "ro.AdversarialAdapter(ro.MAML(torch.nn.Linear(1, 1), 0.1), torch.dist);"
+        "print(*(name for name in sys.modules if name.startswith(('robustopt', 'click'))))"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True
+    )
+    assert "robustopt_graph.plugin" in loaded.stdout
+    assert not re.findall(r"click|\.cli\b|\.command|\.options", loaded.stdout)

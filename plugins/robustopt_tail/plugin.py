@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import click
-
 import robustopt as ro
 import robustopt_tail as tail
 
@@ -25,7 +23,7 @@ def robustopt_samplers() -> dict[str, Callable[..., Any]]:
 
 
 @ro.hookimpl
-def robustopt_commands() -> dict[str, click.Command]:
+def robustopt_commands() -> dict[str, Any]:
     from robustopt_tail.command import refine
 
     return {"refine": refine}

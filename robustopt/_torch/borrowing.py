@@ -72,9 +72,7 @@ class RandomState:
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
         self._cpu = torch.get_rng_state()
-        # Asking an idle GPU for its state would start it, so only the one in use is asked.
-        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._cuda = None if self._gpu is None else torch.cuda.get_rng_state(self._gpu)
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def __enter__(self) -> None:
         pass
@@ -93,8 +91,8 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
-        if self._gpu is not None and self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._gpu)
+        if self._cuda:
+            torch.cuda.set_rng_state_all(self._cuda)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Checks a device before any work starts."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -11,6 +12,14 @@ def available(device: torch.device | str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"The device {str(device)!r} is not available: {error}") from None
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Tell whether float32 matrix products may run at a lower precision, such as TF32."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    if hasattr(torch.backends, "fp32_precision"):
+        return backend.matmul.fp32_precision not in ("ieee", "none")
+    return torch.get_float32_matmul_precision() != "highest"
 
 
 @cache

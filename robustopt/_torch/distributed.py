@@ -17,13 +17,14 @@ def rank_and_size() -> tuple[int, int]:
 
 
 @contextmanager
-def launched() -> Iterator[int]:
+def launched(device: torch.device | str) -> Iterator[int]:
     """Join the other processes if ``torchrun`` started this one, and yield its rank."""
     joining = dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized()
     if joining:
-        if torch.cuda.is_available():
+        on_gpu = torch.device(device).type == "cuda"
+        if on_gpu:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        dist.init_process_group(None if torch.cuda.is_available() else "gloo")
+        dist.init_process_group("nccl" if on_gpu and dist.is_nccl_available() else "gloo")
     try:
         yield rank_and_size()[0]
     finally:

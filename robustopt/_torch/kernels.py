@@ -12,20 +12,24 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 
-def twice_differentiable(module: nn.Module | None) -> Callable[[], AbstractContextManager[None]]:
-    """Return a context, to be entered for each adaptation, with what this model needs."""
+def twice_differentiable(module: nn.Module | None) -> Callable[..., AbstractContextManager[None]]:
+    """Return a context, to be entered for each adaptation, with what this model needs.
+
+    With ``twice=False`` it serves a single derivative, which cuDNN lacks for an RNN in eval mode.
+    """
     layers = [] if module is None else list(module.modules())
     parts = layers + [hook for layer in layers for hook in layer._forward_pre_hooks.values()]
     recurrent = any(isinstance(part, nn.RNNBase) for part in parts)
     normalised = any(isinstance(part, WeightNorm | _WeightNorm) for part in parts)
 
     @contextmanager
-    def context() -> Iterator[None]:
+    def context(twice: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if twice:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if recurrent:
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            if normalised:
+            if twice and normalised:
                 stack.enter_context(_ExactWeightNorm())
             yield
 

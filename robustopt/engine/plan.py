@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robustopt._torch.devices import rounds_products
 from robustopt._torch.inspection import Survey, has_global_hooks
 from robustopt._torch.recorder import is_autocast
 from robustopt._torch.trees import tensors
@@ -236,7 +237,7 @@ def _why_not_span(
     (x,) = tensors(tasks.support_x)
     if any(tensor.requires_grad for tensor in tensors(x, tasks.query_x)):
         return "the inputs need gradients"
-    rounded = x.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+    rounded = x.dtype == torch.float32 and rounds_products(x.device)
     if x.dtype not in (torch.float32, torch.float64) or rounded:
         return "the span needs products in full float32 or float64"
     if layout.span_width >= x.shape[2:].numel():

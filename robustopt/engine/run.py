@@ -95,7 +95,8 @@ class Engine:
             with run.kernels():
                 self.rule.adapt(learner, support_x, support, self._on_queries(job))
             query = Objective(job.loss or self.loss, y)
-            loss, outputs = self._result(learner, lambda x=x: x, query, job)
+            with run.kernels(twice=False):
+                loss, outputs = self._result(learner, lambda x=x: x, query, job)
             yield Result(loss, _placed(outputs, None if mask is None else mask[index, None]))
 
     def _batched(self, plan: Plan, job: Job) -> Iterator[Result]:

@@ -1,7 +1,7 @@
 """The copy of a learner that the user's own loop adapts to one task."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class TaskLearner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         learner = self.opened(None if args and kwargs else kwargs or args)
         # Before adapt_to, this may be a pass that `adapt` will differentiate twice.
-        with nullcontext() if self._is_adapted else self._wrapped.kernels():
+        with self._wrapped.kernels(twice=not self._is_adapted):
             return learner.run(lambda twin: twin(*args, **kwargs))
 
     def adapt_to(self, x: Inputs, y: Any) -> "TaskLearner":
@@ -100,7 +100,11 @@ class TaskLearner:
             raise TypeError("meta_loss needs the query inputs and targets.")
         else:
             tracked = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(tracked),
+                self._wrapped.kernels(twice=False),
+            ):
                 x, y = usable((x, plain(y)))
                 loss, outputs = self._rule.query_loss(learner, x, Objective(self._loss, y))
         prior = self._wrapped.learner

@@ -1,10 +1,14 @@
 """Saves and restores the state of a training run."""
 
+import io
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from robustopt import adversaries
@@ -23,8 +27,10 @@ _SHARPNESS = "radius", "probability", "direction", "adaptive"
 
 
 def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
+    # Given a path, torch reports a full disk as a broken archive.
+    torch.save({"format": FORMAT, "settings": settings, "state": state}, content := io.BytesIO())
     with atomic_write(path) as draft:
-        torch.save({"format": FORMAT, "settings": settings, "state": state}, draft)
+        draft.write_bytes(content.getbuffer())
 
 
 def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
@@ -42,9 +48,25 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
     both = settings.keys() & before.keys()
     changed = [key for key in both if _placeless(settings[key]) != _placeless(before[key])]
     if changed:
-        details = "; ".join(f"{k} was {before[k]}, is now {settings[k]}" for k in sorted(changed))
+        named = [key for key in sorted(changed) if key not in ("data", "data, in detail")]
+        details = "; ".join(f"{key} was {before[key]}, is now {settings[key]}" for key in named)
+        details = (
+            details or "the data, or what the backbone or the sampler makes of it, has changed"
+        )
         raise ValueError(f"{path} was saved with other settings: {details}. {remedy}")
     return {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The claim ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"Another run is writing to {folder}. Choose another output.") from None
+    with lock:
+        yield
 
 
 def defaults(adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from tqdm import tqdm
 from robustopt._torch.borrowing import seeded
 from robustopt._torch.devices import available
 from robustopt._torch.distributed import rank_and_size
+from robustopt._torch.memory import Affordable
+from robustopt._torch.trees import tensors
 from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
 from robustopt.experiments.evaluation import headline, score
@@ -44,6 +46,7 @@ def compare(
     seed: int = 0,
     device: torch.device | str = "cpu",
     output: Path | str | None = None,
+    about: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Report:
     """Meta-train each method on each of the sampler's splits, and test it.
@@ -62,9 +65,14 @@ def compare(
         seed: Decides everything random.
         device: Where to compute.
         output: A folder for each method's checkpoint and log. Runs found there are resumed.
+        about: Settings behind the data, which a resumed run must share.
         progress: Show progress bars on stderr.
     """
     device = available(device)
+    if output is not None and len({str(folder_of(output, n)).lower() for n in methods}) < len(
+        methods
+    ):
+        raise ValueError(f"Some of the methods {[*methods]} would share a folder. Rename them.")
     splits = sampler.splits(data, _stream(seed, _SPLITS))
     with seeded(seed):
         inputs = backbone.prepare(data)
@@ -74,7 +82,7 @@ def compare(
     report = Report()
     for name, method in methods.items():
         folder = None if output is None else folder_of(output, name)
-        settings = {} if output is None else experiment.settings(sampler, method)
+        settings = {} if output is None else experiment.settings(sampler, method, about)
         adapters, history = experiment.train(method, folder, settings, name if progress else None)
         report.learners[name] = [adapter.learner for adapter in adapters]
         report.history[name] = history
@@ -166,7 +174,7 @@ class _Experiment:
             rows.append(score(adapter, tasks, measure, self._seed(stream, index), ready))
         return np.stack(rows)
 
-    def settings(self, sampler: Sampler, method: Method) -> dict[str, str]:
+    def settings(self, sampler: Sampler, method: Method, about: Any) -> dict[str, str]:
         """Describe what a resumed run must share with the saved one. It may train for longer."""
         first = look_up(self.inputs, self._draw(self.splits[0].train, 4, _TRAIN))
         found = {"backbone": self.backbone, "sampler": sampler, "seed": self.seed}
@@ -177,10 +185,12 @@ class _Experiment:
             }
         found["settings given"] = sorted(key for key in found if not key.startswith("training."))
         del found["training.steps"]
+        found |= {"data, in detail": _checksum(self.inputs, first), **(about or {})}
         return {key: re.sub(r" at 0x\w+", "", repr(value)) for key, value in found.items()}
 
     def _learner(self, method: Method, index: int) -> Any:
-        with seeded(self._seed(_MODELS, index)):
+        # Training holds a weight, its gradient, two moments and the best one so far.
+        with seeded(self._seed(_MODELS, index)), Affordable(5 * len(self.splits)):
             model = self.backbone.build(self.inputs, self.splits[index].outputs)
             return method.learner(model).to(self.device)
 
@@ -202,6 +212,16 @@ def _stream(*keys: int) -> np.random.Generator:
 
 def _digest(tasks: Tasks) -> str:
     """Summarise some tasks, coarsely enough that another machine's rounding agrees."""
-    tensors = [value for value in vars(tasks).values() if isinstance(value, Tensor)]
-    summary = [(list(t.shape), f"{t.double().abs().sum():.3g}") for t in tensors]
+    plain = [value for value in vars(tasks).values() if isinstance(value, Tensor)]
+    summary = [(list(t.shape), f"{t.cpu().double().abs().sum():.3g}") for t in plain]
     return hashlib.sha256(repr(summary).encode()).hexdigest()[:12]
+
+
+def _checksum(inputs: Any, tasks: Tasks) -> str:
+    """Weigh the data by a fixed pattern, which notices a change that leaves its sum alone."""
+    total = 0.0
+    for tensor in tensors(inputs, vars(tasks)):
+        if tensor.layout is torch.strided and tensor.ndim:
+            sizes = tensor.detach()[:: 1 + tensor.numel() // 10**6].cpu().double().abs().flatten()
+            total += float(sizes @ torch.arange(len(sizes), dtype=sizes.dtype).square().cos())
+    return f"{total:.3g}"

@@ -16,6 +16,7 @@ from robustopt._torch.devices import available
 from robustopt.adapter import AdversarialAdapter
 from robustopt.experiments import checkpoint
 from robustopt.experiments.comparison import compare, folder_of
+from robustopt.experiments.loading import load_yaml
 from robustopt.experiments.measures import Measure
 from robustopt.experiments.methods import Method
 from robustopt.experiments.report import Report
@@ -82,7 +83,7 @@ class Config(Settings):
         """Read and check a YAML file. Reading runs no code."""
         try:
             with Path(path).open("rb") as file:
-                values = yaml.load(file, _Loader)
+                values = load_yaml(file)
             if not isinstance(values, dict):
                 raise ValueError(f"{path} must hold keys, such as dataset, backbone and sampler.")
             return cls.model_validate(values)
@@ -124,6 +125,7 @@ class Config(Settings):
             seed=self.seed,
             device=self.device,
             output=self.output,
+            about={f"dataset.{key}": value for key, value in self.dataset.items()},
             progress=progress,
         )
 
@@ -199,17 +201,3 @@ def _converted(place: str, parameter: inspect.Parameter | None, value: Any) -> A
         raise ValueError(f"{place}: {error.errors()[0]['msg']}, not {value!r}") from None
     except (pydantic.PydanticUserError, NameError):
         return value
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = []
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value!r} is given twice", key.start_mark
-                )
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)

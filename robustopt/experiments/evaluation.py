@@ -62,7 +62,7 @@ def score(
             layer.training = False
         with seeded(seed):
             scores = [measure(adapter, ready(part)) for part in parts]
-        return torch.cat(scores).double().cpu().numpy()
+        return torch.cat(scores).cpu().double().numpy()
     finally:
         for layer, mode in modes.items():
             layer.training = mode

@@ -17,9 +17,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise ValueError(f"{path} is not a regular file. Name a file to write.")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
         draft = Path(folder, target.name)
-        yield draft
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
+        try:
+            yield draft
+            with draft.open("r+b") as written:
+                os.fsync(written.fileno())
+        except OSError as error:
+            error.filename = os.fspath(path) if error.errno else None
+            raise
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

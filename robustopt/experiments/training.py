@@ -4,6 +4,7 @@ import copy
 import csv
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,11 +76,28 @@ def meta_train(
     Returns:
         The log: the step, the mean loss since the row before, and the mean validation score.
     """
+    file = None if output is None else Path(output, "checkpoint.pt")
+    with checkpoint.claimed(file.parent) if file and not rank_and_size()[0] else nullcontext():
+        return _train(
+            adapter, optimizer, draw, steps, validate, validate_every, file, settings, label
+        )
+
+
+def _train(
+    adapter: AdversarialAdapter,
+    optimizer: SharpnessMetaOptimizer,
+    draw: Callable[[int], Tasks],
+    steps: int,
+    validate: Callable[[], Sequence[float]] | None,
+    validate_every: int,
+    file: Path | None,
+    settings: dict[str, str] | None,
+    label: str | None,
+) -> list[dict[str, Any]]:
     learner, leader = adapter.learner, rank_and_size()[0] == 0
     runs = list(learner) if isinstance(learner, Runs) else [learner]
     best: list[tuple[float, Any]] = [(-math.inf, None)] * len(runs)
     history: list[dict[str, Any]] = []
-    file = None if output is None else Path(output, "checkpoint.pt")
     if file is not None and file.exists():
         saved = checkpoint.load(file, settings or {})
         best, history = saved["best"], saved["history"]

@@ -1,0 +1,94 @@
+"""What differs off the CPU. The tests that need a GPU skip without one."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import robustopt as ro
+import zoo
+from reference import gradient, random_tasks
+from robustopt._torch import distributed
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+GPUS = [
+    pytest.param("cuda", marks=needs_cuda),
+    pytest.param(
+        "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
+    ),
+]
+
+
+def test_a_job_on_the_cpu_joins_by_gloo_also_where_there_is_a_gpu(monkeypatch):
+    backends = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(distributed.dist, "is_torchelastic_launched", lambda: True)
+    monkeypatch.setattr(distributed.dist, "init_process_group", backends.append)
+    monkeypatch.setattr(distributed.dist, "destroy_process_group", lambda: None)
+    with distributed.launched("cpu"):
+        assert backends == ["gloo"]
+
+
+def test_the_span_is_not_taken_where_products_are_rounded():
+    robust = ro.AdversarialAdapter(ro.MAML(nn.Linear(30, 2), 0.1), F.cross_entropy)
+    try:
+        torch.set_float32_matmul_precision("high")
+        assert robust.explain(random_tasks(8)).kind == "stacked"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert robust.explain(random_tasks(8)).kind == "span"
+
+
+def test_no_pass_over_an_rnn_runs_on_cudnn():
+    model, enabled = zoo.Recurrent(nn.LSTM).eval(), set()
+    model.register_forward_hook(lambda *_: enabled.add(torch.backends.cudnn.enabled))
+    robust, tasks = (
+        ro.AdversarialAdapter(ro.MAML(model, 0.1), F.cross_entropy),
+        random_tasks(shape=(4, 3)),
+    )
+    robust.predict(tasks, attack=ro.NormBall())
+    x, y, query_x, query_y = next(iter(tasks))
+    robust.clone().adapt_to(x, y).meta_loss(query_x, query_y)
+    assert enabled == {False}
+
+
+@needs_cuda
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("path", ["loop", None])
+@pytest.mark.parametrize(
+    "kind", sorted(zoo.KINDS.keys() - {"GCN, one shared graph", "PyG Sequential"})
+)
+def test_the_gradient_on_a_gpu_is_that_on_the_cpu(kind, path):
+    case = zoo.KINDS[kind]
+    robust, tasks = (
+        ro.AdversarialAdapter(ro.MAML(case.build().eval(), 0.1), case.loss, path=path, **case.site),
+        case.tasks(),
+    )
+    moved = copy.deepcopy(robust).cuda()
+    found = gradient(moved, lambda: moved.backward(tasks.to("cuda")))
+    torch.testing.assert_close(found.cpu(), gradient(robust, lambda: robust.backward(tasks)))
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_scores_come_back_from_a_gpu_and_nan_is_no_score(device):
+    robust = ro.AdversarialAdapter(ro.MAML(nn.Linear(30, 2), 0.1), F.cross_entropy).to(device)
+    tasks = random_tasks().to(device)
+    assert ro.evaluate({"": robust}, tasks).scores[""]["accuracy"].shape == (1, 3)
+    tasks.query_x[0] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        ro.evaluate({"": robust}, tasks)
+
+
+@needs_cuda
+def test_work_on_the_cpu_wakes_no_gpu():
+    code = (
+        "import torch, robustopt as ro; x, y = torch.rand(4, 3, 9), torch.zeros(4, 3).long();"
+        "from torch import nn;"
+        "a = ro.AdversarialAdapter(ro.MAML(nn.Linear(9, 2), 0.1), nn.CrossEntropyLoss());"
+        "a.backward(ro.Tasks(x, y, x, y)); assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
