@@ -1,11 +1,12 @@
 """The whole default model, in the form that comparisons and attacks take."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,12 +23,16 @@ _SHIFTS = WeakKeyDictionary[ro.AdversarialAdapter, dict[frozenset[Any], Tensor |
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the default model makes of a graph. Meta-training indexes it, and gets the views."""
+    """What the default model makes of a graph. Meta-training indexes it, and gets the views.
+
+    Many measures ask the same tasks, so ``answers`` keeps each adapter's.
+    """
 
     graph: Graph
     views: Tensor
     spaces: Spaces
     pool: Mapping[str, Any]
+    answers: WeakKeyDictionary[Any, dict[Any, Tensor]] = field(default_factory=WeakKeyDictionary)
 
     def __getitem__(self, nodes: Tensor) -> Tensor:
         return self.views[nodes]
@@ -56,7 +61,7 @@ class Predictor:
     def __init__(
         self, adapter: ro.AdversarialAdapter, inputs: Inputs, transductive: bool = False
     ) -> None:
-        prior = adapter.learner.state_dict()
+        prior, self._answers = adapter.learner.state_dict(), inputs.answers.setdefault(adapter, {})
         self._adapter, self._transductive = adapter, transductive
         self._model = Classifier(
             inputs.graph, inputs.views, prior, lambda: inputs.spaces, inputs.pool
@@ -65,6 +70,12 @@ class Predictor:
     def predict(self, tasks: ro.Tasks) -> Tensor:
         """Return ``[tasks, queries, ways]`` for tasks that hold node numbers."""
         parts = [each.cpu().numpy() for each in (tasks.support_x, tasks.support_y, tasks.query_x)]
+        key = self._transductive, *(part.tobytes() for part in parts)
+        if key not in self._answers:
+            self._answers[key] = self._predicted(parts)
+        return self._answers[key]
+
+    def _predicted(self, parts: list[np.ndarray]) -> Tensor:
         graph, shifts = self._model.graph, _SHIFTS.setdefault(self._adapter, {})
         tested = frozenset(graph.labels[parts[0].ravel()])
         if tested not in shifts:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from heapq import nsmallest
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from robustopt_graph.graph import Graph
 
 _DEGREES = 0, 2, 4, 8, 16
 _FARTHEST = 6
+_FINALISTS = 3
+"""All experts meet only this many attacks: those that do the class means most harm."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,12 @@ class _Worst:
     takes_indices = True
 
     def __call__(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks) -> Tensor:
-        found = (rightness(adapter, tasks, inputs) for _, inputs in self.attacks(adapter, tasks))
+        def by_class_means(inputs: Any) -> float:
+            views = inputs.views if isinstance(inputs, Inputs) else inputs
+            return rightness(adapter, tasks, views).mean().item()
+
+        every = (inputs for _, inputs in self.attacks(adapter, tasks))
+        found = (rightness(adapter, tasks, x) for x in nsmallest(_FINALISTS, every, by_class_means))
         return min(found, key=lambda right: right.mean().item()).mean(1)
 
 

@@ -16,8 +16,8 @@ from robustopt_graph.fewshot.panel import EXPERTS, TRAITS
 _SCALES = 0, 0.25, 0.5, 1, 2
 _NEWTON_STEPS = 5
 _DOUBT = 3.0
-"""Adds up to this to the log-odds of ``s = 0``, outside meta-training: false certainty about labels
-that are noise costs a user more than the likelihood says."""
+"""Outside meta-training, the log-odds of ``s = 0`` rise by this times ``1 - 1 / shots +
+max(log(shots / 5), 0)``: false certainty about noise costs a user more than the likelihood says."""
 
 
 class Pool(ro.SolvedHead):
@@ -85,7 +85,8 @@ class Pool(ro.SolvedHead):
         traits = _crossed(traits)
         mean, scales = F.softplus(self.mean @ traits) + shift, traits.new_tensor(_SCALES)
         evidence = likelihood(scales[:, None, None] * (scores @ mean))
-        noise = doubt * (1 - traits[TRAITS.index("1/shots")]) * (scales == 0)
+        lone = traits[TRAITS.index("1/shots")]
+        noise = doubt * (1 - lone - (5 * lone).clamp(1e-3, 1).log()) * (scales == 0)
         scale = (self.scales @ traits + noise + evidence).softmax(0) @ scales
         deviation = (scale + 0.2) * (self.deviation @ traits).exp()
         # In these units the prior is a standard normal around zero.
