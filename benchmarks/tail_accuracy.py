@@ -1,36 +1,82 @@
-"""The default refiner beside the base, the neighbour mean and PageRank, on DeepWalk vectors."""
+"""The default refiner beside the untouched vectors and the neighbour mean, a row for each cell."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
+import numpy as np
+import scipy.sparse as sp
+from sklearn.decomposition import TruncatedSVD
 
 import robustopt as ro
 import robustopt_tail as tail
 
-GRAPHS = "wiki", "email", "dblp", "blogcatalog-multilabel"
+GRAPHS = "wiki", "email", "cora", "citeseer", "actor", "chameleon"
+MEASURES = {
+    "classification": ["accuracy, all tails"],
+    "links": ["MRR", "hits@10", "recall@20"],
+}
 
 
-@click.command(cls=ro.Command, help=__doc__)
-@click.argument("graphs", nargs=-1, type=click.Choice(GRAPHS))
-@click.option("--seeds", default=5, show_default=True)
-@click.option("--negatives", default=0, help="Train DeepWalk with negative sampling.")
+def reduced(matrix, seed):
+    found = TruncatedSVD(128, random_state=seed).fit_transform(sp.csr_array(matrix))
+    return found.astype(np.float32)
+
+
+BASES = {
+    "deepwalk": tail.DeepWalk(),
+    "svd": lambda graph, seed: reduced(graph.adjacency, seed),
+    "features": lambda graph, seed: reduced(graph.features, seed),
+    "negatives": tail.DeepWalk(negatives=5),
+    "sdne": tail.SDNE(),
+    "arga": tail.ARGA(),
+    "ddgcn": tail.DDGCN(),
+}
+
+
+def gain(report, name, measure):
+    mean, half = ro.interval(report.scores[name][measure] - report.scores["Base"][measure])
+    return f"{mean:+.1f}" + ("" if half is None else f" ± {half:.1f}")
+
+
+@click.command(cls=ro.Command, help=__doc__, context_settings={"show_default": True})
+@click.argument("graphs", nargs=-1)
+@click.option(
+    "--base", "bases", type=click.Choice(list(BASES)), multiple=True, default=list(BASES)[:3]
+)
+@click.option("--task", type=click.Choice(list(MEASURES)), default="classification")
+@click.option("--similarity", type=click.Choice(["cosine", "dot"]), default="cosine")
+@click.option("--seeds", default=3)
 @click.option("--cache", type=Path, help="A folder that keeps the base embeddings.")
-def main(graphs, seeds, negatives, cache):
-    base = tail.DeepWalk(negatives=negatives)
+def main(graphs, bases, task, similarity, seeds, cache):
+    repair = tail.Repair(objective=task, similarity=similarity)
     for name in graphs or GRAPHS:
-        benchmark, reports = tail.load_benchmark(name), []
-        for task in ["classification"] + ["links"] * (benchmark.test is not None):
+        benchmark = tail.load_benchmark(name)
+        featured = benchmark.graph.features is not None
+        for base in bases:
+            if base == "features" and not featured:
+                continue
             methods = {
-                "Neighbour mean": tail.Additive(),
-                "PageRank": tail.PageRank(),
-                "Default": tail.MetaPooling(objective=task),
-                "Default, not adapted": tail.MetaPooling(objective=task, adapt=False),
-                "Default, not trained": tail.MetaPooling(objective=task, adapt=False, steps=0),
+                "mean": tail.Additive(),
+                "refine": lambda problem, seed: repair(replace(problem, features=None), seed),
             }
-            reports.append(
-                tail.compare(benchmark, base, methods, task=task, seeds=range(seeds), cache=cache)
+            if featured and task == "classification":
+                methods["with features"] = repair
+            report = tail.compare(
+                replace(benchmark, test=None),
+                BASES[base],
+                methods,
+                task=task,
+                similarity=similarity,
+                features=featured,
+                seeds=range(seeds),
+                cache=cache if isinstance(BASES[base], ro.Settings) else None,
             )
-        print(f"{name}\n\n{tail.gains_table(*reports, rival='Default')}\n", flush=True)
+            cells = [name, base]
+            for measure in MEASURES[task]:
+                cells.append(f"{report.scores['Base'][measure].mean():.1f}")
+                cells += [gain(report, method, measure) for method in methods]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

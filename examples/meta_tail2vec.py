@@ -41,7 +41,7 @@ def main(graphs: list[str], bases: list[str], seeds: int, steps: int, cache: Pat
                 report = tail.compare(
                     benchmark,
                     BASES[base],
-                    {**methods, "Default": tail.MetaPooling(objective=task)},
+                    {**methods, "Default": tail.Repair(objective=task)},
                     task=task,
                     other_bases={"Biased walk": BASES[base].replace(boost=2)},
                     seeds=range(seeds),

@@ -19,7 +19,7 @@ MOST_DEGREE, MOST_WIDTH = 100, 4096
 
 _NOTES = {
     "isolated": "%d node(s) have no link and keep their vectors, such as %r.",
-    "added": "%d node(s) have no vector and get one from their neighbours, such as %r.",
+    "added": "%d node(s) have no vector and get one from their neighbours or features, such as %r.",
     "unreachable": "%d node(s) have no vector and no path to one, and are left out, such as %r.",
     "passed": "%d vector(s) belong to no node of the graph and pass through, such as %r.",
 }
@@ -42,12 +42,13 @@ class Alignment:
     odd: dict[str, pd.Index]
 
     @classmethod
-    def of(cls, source: Any, embeddings: Any, max_degree: int) -> "Alignment":
+    def of(cls, source: Any, embeddings: Any, max_degree: int, features: Any = None) -> "Alignment":
         """Check and join the arguments of `refine`, and log what does not match."""
         check_degree(max_degree)
         named = isinstance(embeddings, Vectors)
         matrix = _matrix(embeddings.matrix if named else embeddings)
         graph = as_graph(source, None if named else len(matrix))
+        table = None if features is None else as_graph(graph, features=features).features
         nodes = _distinct(graph.ids.map(str))
         ids = _ids(embeddings, nodes) if named else _by_position(nodes, matrix)
         if (broken := ~(np.abs(matrix) <= np.finfo("f4").max).all(1)).any():
@@ -58,6 +59,12 @@ class Alignment:
         rows = ids.get_indexer(nodes)
         given = rows >= 0
         x, reached = neighbours.filled(graph.adjacency, matrix[rows].astype(np.float32), given)
+        if table is not None:
+            # Features reach a node without a path, and with it the rest of its component.
+            described = reached | (np.asarray(abs(table).sum(1)) > 0)
+            x[~reached] = x[reached].mean(0, dtype=float)
+            reached = neighbours.filled(graph.adjacency, x[:, :0], described)[1]
+            table = table[np.flatnonzero(reached)]
         added = reached & ~given
         rows[added] = len(ids) + np.arange(added.sum())
         links = graph.adjacency if reached.all() else graph.adjacency[reached][:, reached]
@@ -68,7 +75,7 @@ class Alignment:
                 embeddings.names if named else None,
             ),
             rows[reached],
-            Problem(links, x[reached], int(max_degree), added[reached]),
+            Problem(links, x[reached], int(max_degree), added[reached], table),
             {
                 "isolated": nodes[given & (graph.degree == 0)],
                 "added": nodes[added],
@@ -85,10 +92,17 @@ class Alignment:
         return pd.Index(self.vectors.ids)[self.rows]
 
     def merged(self, tails: np.ndarray) -> Vectors:
-        """Return the user's rows with new vectors for the tails. No other row is touched."""
-        matrix = self.vectors.matrix.copy()
-        matrix[self.rows[self.problem.tails]] = tails
+        """Return the user's rows with new vectors for the tails that moved, and no other."""
+        matrix, problem = self.vectors.matrix.copy(), self.problem
+        moved = (tails != problem.x[problem.tails]).any(1)
+        matrix[self.rows[problem.tails[moved]]] = tails[moved]
         return self.vectors._replace(matrix=matrix)
+
+    def moved(self, refined: Vectors) -> int:
+        """Return how many tails have another vector than they came with."""
+        tails = self.problem.tails
+        changed = (refined.matrix[self.rows[tails]] != self.vectors.matrix[self.rows[tails]]).any(1)
+        return int((changed | ~self.problem.known[tails]).sum())
 
     def counts(self) -> dict[str, int]:
         """Return how many nodes are of each kind."""

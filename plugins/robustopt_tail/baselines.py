@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import robustopt as ro
 from robustopt_tail import neighbours
-from robustopt_tail.faithful.regressor import TailRegressor
+from robustopt_tail.meta_tail2vec.regressor import TailRegressor
 from robustopt_tail.problem import Problem
 
 _AT_ONCE = 256

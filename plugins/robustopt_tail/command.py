@@ -19,6 +19,7 @@ BASES = {
     "ddgcn": "DDGCN",
 }
 
+_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
@@ -26,12 +27,13 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @robustopt_graph.edge_options
 @click.option(
     "--embeddings",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=_INPUT,
     help="word2vec text or .bin, .npy, .npz or a table.",
 )
 @robustopt_graph.columns_option(
-    "--feature-columns", "In a table of embeddings, the column of ids, then any others to keep."
+    "--embedding-columns", "In a table of embeddings, the column of ids, then any others to keep."
 )
+@robustopt_graph.feature_options
 @click.option(
     "--base",
     type=click.Choice(list(BASES)),
@@ -45,6 +47,15 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     default="classification",
     help="What the vectors are for.",
 )
+@click.option(
+    "--similarity",
+    type=click.Choice(["cosine", "dot"]),
+    default="cosine",
+    help="How links will be ranked.",
+)
+@click.option("--report", is_flag=True, help="Score before and after, beside the neighbour mean.")
+@click.option("--labels", type=_INPUT, help="Known labels, which only the report reads.")
+@robustopt_graph.columns_option("--label-columns", "The column of nodes and that of labels.")
 @click.option("--method", type=click.Choice(["default", "meta-tail2vec"]), default="default")
 @click.option("--save", type=_OUTPUT, help="Also save the refiner, to embed newcomers later.")
 @click.option("--seed", type=click.IntRange(0), default=0)
@@ -52,23 +63,35 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 def refine(
     edges: Path,
     embeddings: Path | None,
-    feature_columns: list[str] | None,
+    embedding_columns: list[str] | None,
+    features: tuple[Path, ...],
+    feature_columns: list[list[str]] | None,
     base: str | None,
     out: Path,
     max_degree: int,
     objective: Any,
+    similarity: Any,
+    report: bool,
+    labels: Path | None,
     method: str,
     save: Path | None,
     seed: int,
     as_json: bool,
-    **edge_settings: Any,
+    **settings: Any,
 ) -> None:
     """Give nodes with few links better embeddings, and leave the others as they are."""
     if embeddings and base:
         raise click.UsageError("Give --embeddings or --base, not both.")
-    if method != "default" and (save or objective != "classification"):
-        raise click.UsageError("--save and --objective belong to the default method.")
-    inputs = [path.resolve() for path in (edges, embeddings) if path]
+    if method != "default" and (save or features or objective != "classification"):
+        raise click.UsageError("--save, --features and --objective belong to the default method.")
+    if similarity == "dot" and objective != "links":
+        raise click.UsageError("--similarity dot needs --objective links.")
+    if labels and not report:
+        raise click.UsageError("Refinement reads no labels. Add --report to score on them.")
+    if feature_columns and not features:
+        # Without features, the option can only mean the table of embeddings.
+        embedding_columns, feature_columns = embedding_columns or feature_columns[-1], None
+    inputs = [path.resolve() for path in (edges, embeddings, labels, *features) if path]
     outputs = [path.resolve() for path in (out, save) if path]
     if len(set(outputs) - set(inputs)) < len(outputs):
         raise click.UsageError("--out and --save each need a file that is no other option's.")
@@ -78,23 +101,44 @@ def refine(
     from robustopt_tail.refinement import apply
 
     check_degree(max_degree)
-    graph = robustopt_graph.read_graph(edges, **edge_settings)
+    graph = robustopt_graph.read_graph(
+        edges, list(features) or None, labels, feature_columns=feature_columns, **settings
+    )
     given: Any
-    if embeddings:
-        given = tail.read_embeddings(embeddings, columns=feature_columns, known=graph.ids)
+    embedder = None if embeddings else getattr(tail, BASES[base or "deepwalk"])()
+    if embedder is None:
+        assert embeddings is not None
+        given = tail.read_embeddings(embeddings, columns=embedding_columns, known=graph.ids)
     else:
         checked_kind(out, graph.ids)
         click.echo(f"Embedding {len(graph)} nodes with {base or 'deepwalk'}.", err=True)
-        given = getattr(tail, BASES[base or "deepwalk"])()(graph, seed)
-    aligned = Alignment.of(graph, given, max_degree)
+        given = embedder(graph, seed)
+        if features:
+            # A node with no link has a random vector, and its features give a better one.
+            linked = graph.degree > 0
+            given = robustopt_graph.Vectors(graph.ids[linked], given[linked])
+    aligned = Alignment.of(graph, given, max_degree, graph.features if features else None)
     checked_kind(out, aligned.vectors.ids)
+
+    found: dict[str, Any] = {"out": str(out), **aligned.counts()}
+    chosen: Any = tail.MetaTail2Vec()
     if method == "default":
-        refiner = tail.Refiner.of(aligned, objective, seed)
-        tail.write_embeddings(refiner.vectors, out)
-        if save:
-            refiner.save(save)
+        chosen = tail.Repair(objective=objective, similarity=similarity)
+        refiner = tail.Refiner.of(aligned, chosen, seed)
+        refined, found["decision"] = refiner.vectors, refiner.decision
     else:
-        tail.write_embeddings(apply(tail.MetaTail2Vec(), aligned, seed), out)
-    counts = aligned.counts()
-    summary = f"Wrote {out}: {counts['refined']} vector(s) refined, {counts['heads']} head(s) kept."
-    click.echo(json.dumps({"out": str(out), **counts}) if as_json else summary)
+        refined = apply(chosen, aligned, seed)
+    tail.write_embeddings(refined, out)
+    if save:
+        refiner.save(save)
+    found["moved"] = aligned.moved(refined)
+    lines = [f"Wrote {out}: {found['moved']} vector(s) refined, {found['heads']} head(s) kept."]
+    if report:
+        from robustopt_tail.evaluation.report import Comparison
+
+        y = graph.y[graph.ids.map(str).get_indexer(aligned.nodes)] if labels else None
+        after = refined.matrix[aligned.rows[aligned.problem.tails]]
+        scored = Comparison.of(aligned.problem, chosen, after, y, similarity, embedder, seed)
+        found |= {"report": scored.summary(), "vectors_remember_links": scored.remembered}
+        lines.append(scored.text())
+    click.echo(json.dumps(found) if as_json else "\n".join(lines))

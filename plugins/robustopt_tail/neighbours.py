@@ -1,10 +1,11 @@
-"""Random draws from the rows of an adjacency matrix, for many nodes at once."""
+"""Draws and averages over the rows of an adjacency matrix, for many nodes at once."""
 
 import numpy as np
 import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator
+from scipy.sparse.csgraph import breadth_first_order
 
 NONE = -1
 """Pads a row of nodes."""
@@ -50,6 +51,31 @@ def averaging(links: sp.csr_array, weights: np.ndarray | None = None) -> sp.csr_
     weights = np.ones(links.shape[1], np.float32) if weights is None else weights.astype(np.float32)
     shares = weights[links.indices] / np.repeat(links @ weights, np.diff(links.indptr))
     return sp.csr_array((shares, links.indices, links.indptr), shape=links.shape)
+
+
+def hub_weights(links: sp.csr_array) -> np.ndarray:
+    """Return how much each node counts as a neighbour: ``degree^-1/4``, since a hub says little."""
+    return np.diff(links.indptr).clip(1) ** -0.25
+
+
+def spreading(links: sp.csr_array) -> sp.csr_array:
+    """Return ``W``, which averages over neighbours and discounts the hubs among them."""
+    return averaging(links, hub_weights(links))
+
+
+def sides(links: sp.csr_array) -> np.ndarray:
+    """Return 1 and -1 for the two sides of a graph such as that of users and items, or all 0.
+
+    A graph has sides if the component of its largest hub does, and holds most of its links.
+    Nodes of other components get 0.
+    """
+    degree, side = np.diff(links.indptr), np.zeros(links.shape[0], int)
+    order, parents = breadth_first_order(links, degree.argmax())
+    side[order[0]] = 1
+    for node in order[1:].tolist():
+        side[node] = -side[parents[node]]
+    crossing = (links @ side == -side * degree).all()
+    return side * bool(crossing and 2 * degree[order].sum() > links.nnz)
 
 
 def product(matrix: sp.csr_array, x: np.ndarray) -> np.ndarray:

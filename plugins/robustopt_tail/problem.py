@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph import Graph
 
 MAX_DEGREE = 5
 """The slides call a node a tail if it has at most this many neighbours."""
+
+Similarity = Literal["cosine", "dot"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +26,14 @@ class Problem:
         x: A float32 vector for each node.
         max_degree: A node with at most this many neighbours is a tail.
         guessed: True where a vector is a stand-in for one that was not given.
+        features: A row of numbers for each node, if there are any.
     """
 
     links: sp.csr_array
     x: np.ndarray
     max_degree: int = MAX_DEGREE
     guessed: np.ndarray | np.bool_ = np.False_
+    features: np.ndarray | sp.csr_array | None = None
 
     @cached_property
     def degree(self) -> np.ndarray:
@@ -47,6 +53,16 @@ class Problem:
     def tails(self) -> np.ndarray:
         """The nodes to refine: all but heads and isolated nodes."""
         return np.flatnonzero(~self.is_head & (self.degree > 0))
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """True for the nodes that came with a vector."""
+        return ~np.broadcast_to(self.guessed, len(self.x))
+
+    @property
+    def graph(self) -> Graph:
+        """The links alone, with the nodes named by their positions."""
+        return Graph(self.links, pd.RangeIndex(len(self.x)), None, np.full(len(self.x), -1))
 
     def standardised(self) -> tuple["Problem", np.ndarray, float]:
         """Return the problem with the heads at a mean distance of 1 from the origin.

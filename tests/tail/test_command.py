@@ -43,6 +43,25 @@ def test_a_table_may_hold_other_columns(run, tmp_path):
     assert pd.read_csv("new.csv").columns.tolist() == ["node", "a", "b"]
 
 
+def test_features_and_a_report_whose_labels_change_no_vector(run, graph):
+    teams = np.array(["red", "green", "blue"])[graph.y]
+    pd.DataFrame({"id": graph.ids, "label": graph.y}).to_csv("labels.csv", index=False)
+    pd.DataFrame({"id": graph.ids, "team": np.roll(teams, 3)}).to_csv("nodes.csv", index=False)
+    words = "--embeddings base.txt --features nodes.csv"
+    found = json.loads(run(f"{words} --out a.npz --report --labels labels.csv --json").stdout)
+    assert found["decision"]["feature_weight"] > 0 and found["moved"] == found["refined"]
+    assert list(found["report"]) == ["Before", "Neighbour mean", "After"]
+    after = found["report"]["After"]
+    assert after["accuracy"]["gain"] > after["accuracy"]["gain_ci95"] and "hits@10" in after
+    assert "recall@20" in run(f"{words} --out b.npz --report").stdout
+    np.testing.assert_array_equal(np.load("a.npz")["vectors"], np.load("b.npz")["vectors"])
+
+
+def test_the_report_warns_of_vectors_that_remember_the_links(run, graph):
+    np.save("walks.npy", tail.DeepWalk(width=16, walks=4)(graph))
+    assert "no forecast" in run("--embeddings walks.npy --out new.npy --report").stdout
+
+
 def test_without_embeddings_it_makes_them(run, graph):
     assert run("--out new.csv").exit_code == 0
     assert pd.read_csv("new.csv", index_col="node").shape == (len(graph), 128)
@@ -56,6 +75,9 @@ def test_without_embeddings_it_makes_them(run, graph):
         ("--embeddings base.txt --base sdne --out new.txt", "not both"),
         ("--method meta-tail2vec --objective links --out new.txt", "default method"),
         ("--max-degree 101 --out new.txt", "from 1 to 100"),
+        ("--similarity dot --out new.txt", "needs --objective links"),
+        ("--labels base.txt --out new.txt", "Add --report"),
+        ("--features base.txt --out base.txt", "no other option's"),
         ("--out new", "names no format"),
     ],
 )

@@ -33,8 +33,21 @@ def test_the_ranker_depends_on_the_query_and_a_tie_loses(graph):
     held = tail.HeldOutLinks(graph, np.array([0, 3]), np.array([1, 2]), rivals)
     angles = np.array([0, 0.5, 0.3, 1.5])
     x = np.stack([np.cos(angles), np.sin(angles)], axis=1) * [[1], [9], [1], [2]]
-    assert held.score(x) == pytest.approx({"MRR": 100 * (1 / 2 + 1 / 3) / 2, "Hit@1": 0})
-    assert held.score(np.ones((4, 2)))["MRR"] == pytest.approx(100 / 6)
+    x = np.pad(x, [(0, len(graph) - 4), (0, 0)])
+    assert held.score(x)["MRR"] == pytest.approx(100 * (1 / 2 + 1 / 3) / 2)
+    assert held.score(x)["Hit@1"] == 0
+    assert held.score(x, "dot")["Hit@1"] == 50
+    tied = held.score(np.ones_like(x))
+    assert tied == pytest.approx({"MRR": 100 / 6, "Hit@1": 0, "hits@10": 0, "recall@20": 0})
+
+
+def test_ranks_among_all_nodes_skip_known_neighbours(graph, x):
+    held = tail.HeldOutLinks.of(graph, np.random.default_rng(0))
+    left, found = nx.from_scipy_sparse_array(held.graph.adjacency), held.each(x, "dot")
+    for place, (query, answer) in enumerate(zip(held.queries, held.answers, strict=True)):
+        best = [n for n in np.argsort(-x @ x[query]) if n != query and n not in left[query]]
+        assert found["hits@10"][place] == 100 * (answer in best[:10])
+        assert found["recall@20"][place] == 100 * (answer in best[:20])
 
 
 def test_multi_label_scores_match_scikit_learn(x):

@@ -86,3 +86,25 @@ def test_a_format_that_would_lose_ids_is_refused_and_the_old_file_stays(tmp_path
     with pytest.raises(ValueError, match=message):
         write_embeddings(Vectors(pd.Index(["a b", "c"]), MATRIX[:2]), tmp_path / name)
     assert (tmp_path / name).read_text() == "old"
+
+
+@pytest.mark.parametrize("top", ["", "5 2\n", "# made in May\n"])
+def test_any_token_is_an_id_with_or_without_the_first_line(tmp_path, top):
+    ids = [",", "#", '"', "%", "café"]
+    text = top + "".join(f"{name} {n} 4\n" for n, name in enumerate(ids))
+    (tmp_path / "v.txt").write_text(text, "utf-8")
+    found = read_embeddings(tmp_path / "v.txt")
+    assert (found.ids.tolist(), found.matrix[:, 0].tolist()) == (ids, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("top", [b"2 2\n", b"\n"])
+def test_a_cut_id_is_named_and_garbles_no_other(tmp_path, top):
+    (tmp_path / "v.vec").write_bytes(top + b"caf\xc3\xa9 1 2\nna\xc3 3 4\n")
+    with pytest.raises(ValueError, match="line 3: the text is not UTF-8"):
+        read_embeddings(tmp_path / "v.vec")
+
+
+def test_one_huge_id_does_not_pad_all_the_others(tmp_path):
+    ids = pd.Index(["a" * 200_000, *map(str, range(999))])
+    with pytest.raises(ValueError, match="pads every id"):
+        write_embeddings(Vectors(ids, np.ones((1000, 2))), tmp_path / "v.npz")

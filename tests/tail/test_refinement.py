@@ -1,3 +1,5 @@
+from functools import partial
+
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robustopt_graph import Vectors, save_arrays
-from robustopt_tail import Additive, MetaPooling, Refiner, fit, refine
+from robustopt_tail import Additive, Refiner, Repair, fit, refine
 
 OBJECTIVES = ["classification", "links"]
 
@@ -24,7 +26,8 @@ def test_only_tails_change_whatever_the_loops_and_duplicates(pairs, max_degree, 
     before = x.clone()
     refined = refine(edges, x, max_degree=max_degree, objective=objective)
     others = [{b for p in pairs for a, b in (p, p[::-1]) if a == n != b} for n in range(13)]
-    assert (refined != x).any(1).tolist() == [0 < len(near) <= max_degree for near in others]
+    kept = [not 0 < len(near) <= max_degree for near in others]
+    assert torch.equal(refined[kept], x[kept])
     assert refined.dtype == dtype and refined.isfinite().all() and torch.equal(x, before)
 
 
@@ -34,12 +37,13 @@ def test_the_default_repairs_noisy_tails(graph, x, problem, accuracy):
 
 
 def test_the_seed_alone_decides_the_result(graph, x):
-    state, first = torch.get_rng_state(), refine(graph, x, seed=3)
+    run = partial(refine, graph, x, objective="links")
+    state, first = torch.get_rng_state(), run(seed=3)
     assert torch.equal(torch.get_rng_state(), state)
     torch.rand(1)
     with torch.inference_mode():
-        np.testing.assert_array_equal(refine(graph, x, seed=3), first)
-    assert not np.array_equal(refine(graph, x, seed=4), first)
+        np.testing.assert_array_equal(run(seed=3), first)
+    assert not np.array_equal(run(seed=4), first)
 
 
 def test_a_default_dtype_of_float64_changes_nothing_much(graph, x, problem, accuracy, float64):
@@ -49,7 +53,7 @@ def test_a_default_dtype_of_float64_changes_nothing_much(graph, x, problem, accu
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_the_result_follows_the_vectors_scale(graph, x, scale, objective):
-    method = MetaPooling(steps=0, objective=objective)
+    method = Repair(objective=objective)
     scaled = refine(graph, x * np.float32(scale), method=method)
     np.testing.assert_allclose(scaled / scale, refine(graph, x, method=method), atol=1e-3)
 
@@ -92,7 +96,7 @@ def test_a_head_without_a_vector_gets_one_in_its_class(graph, x, problem):
     [(nx.complete_graph(8), "no tails", False), (nx.path_graph(8), "no heads", True)],
 )
 def test_no_tails_or_no_heads_is_said(network, said, changed, caplog):
-    x = torch.randn(8, 3)
+    x = torch.arange(24.0).reshape(8, 3).square()
     assert (refine(network, x) != x).any(1).tolist() == [changed] * 8
     assert said in caplog.text
 
@@ -108,6 +112,8 @@ def test_no_tails_or_no_heads_is_said(network, said, changed, caplog):
         (np.ones((3, 2)), {"max_degree": 0}, "max_degree must be from 1 to 100"),
         (np.ones((3, 2)), {"objective": "link"}, "'classification' or 'links'"),
         (np.ones((3, 2)), {"objective": "links", "method": Additive()}, "not both"),
+        (np.ones((3, 2)), {"similarity": "dot"}, "needs the objective 'links'"),
+        (np.ones((3, 2)), {"features": np.ones((2, 4))}, "for 3 nodes"),
         (Vectors(pd.Index(["0", "n1", "n2"]), np.ones((3, 2))), {}, r"Only 1 of.*'n1'"),
         (Vectors(pd.Index([0, 1, 1]), np.ones((3, 2))), {}, "'1' is given twice"),
         (Vectors(None, np.ones((2, 2))), {}, "no ids"),

@@ -13,7 +13,7 @@ def test_the_slides_tables_have_a_row_for_every_method(root, graph, monkeypatch)
     example["BASELINES"]["Dropout"] = tail.Dropout(steps=1)
     done = CliRunner().invoke(example["main"], "--graph toy --base deepwalk --seeds 1 --steps 1")
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
-    assert rows[0][1:] == ["accuracy, all tails", "MRR", "Hit@1 |"]
+    assert rows[0][1:] == ["accuracy, all tails", "MRR", "Hit@1", "hits@10", "recall@20 |"]
     names = {row[0].removeprefix("| ") for row in rows}
     assert names >= {"Biased walk", "meta-tail2vec", "Rand-supp", "Default", *example["BASELINES"]}
 

@@ -19,6 +19,14 @@ def score_classes(
         train: The positions of the nodes to fit on. Unlabelled ones are left out.
         test: The positions of the nodes to score. Unlabelled ones are left out.
     """
+    right, either, truth = overlaps(x, labels, train, test)
+    return {"accuracy": 100 * np.mean(right / either), "micro-F1": 100 * right.sum() / truth.sum()}
+
+
+def overlaps(
+    x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Count each labelled test node's classes: both given and true, either, and true."""
     if np.intersect1d(train, test).size:
         raise ValueError("A node is among both the training nodes and the test nodes.")
     train, test = (nodes[labels[nodes].any(1)] for nodes in (train, test))
@@ -31,11 +39,7 @@ def score_classes(
         chances = np.stack(each, axis=1)
     truth = labels[test]
     chosen = (-chances).argsort(1).argsort(1) < truth.sum(1, keepdims=True)
-    right = (chosen & truth).sum(1)
-    return {
-        "accuracy": 100 * np.mean(right / (chosen | truth).sum(1)),
-        "micro-F1": 100 * right.sum() / truth.sum(),
-    }
+    return (chosen & truth).sum(1), (chosen | truth).sum(1), truth.sum(1)
 
 
 def _chances(x: np.ndarray, y: np.ndarray, asked: np.ndarray, classes: int) -> np.ndarray:

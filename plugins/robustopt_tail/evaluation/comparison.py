@@ -16,7 +16,7 @@ from robustopt_graph import Graph
 from robustopt_tail.evaluation.classification import score_classes
 from robustopt_tail.evaluation.datasets import Benchmark
 from robustopt_tail.evaluation.links import HeldOutLinks
-from robustopt_tail.problem import Base, Method, Problem
+from robustopt_tail.problem import Base, Method, Problem, Similarity
 
 _LABELLED, _DRAWS = 100, 20
 
@@ -27,6 +27,8 @@ def compare(
     methods: Mapping[str, Method],
     *,
     task: Literal["classification", "links"] = "classification",
+    similarity: Similarity = "cosine",
+    features: bool = False,
     other_bases: Mapping[str, Base] | None = None,
     seeds: Iterable[int] = range(5),
     cache: Path | None = None,
@@ -42,18 +44,24 @@ def compare(
         base: Embeds the graph. Its row, ``Base``, is the baseline of the paired gains.
         methods: The other rows, by name.
         task: What to measure.
+        similarity: How links are ranked.
+        features: Show the methods the graph's features too.
         other_bases: Rows that embed the graph afresh, such as the Biased walk baseline.
         seeds: Each decides an embedding, the held-out links and the training nodes.
         cache: A folder that keeps the base embeddings between runs.
     """
     if task not in ("classification", "links"):
         raise ValueError(f"task must be 'classification' or 'links', not {task!r}.")
+    if features and benchmark.graph.features is None:
+        raise ValueError("The graph has no features to show. Leave features=True out.")
     found: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for seed in tqdm(seeds, task, disable=None):
-        graph, score = _protocol(benchmark, task, seed)
+        graph, score = _protocol(benchmark, task, similarity, seed)
         bases = {"Base": base, **(other_bases or {})}
         rows = {name: _embedded(each, graph, seed, cache) for name, each in bases.items()}
-        problem = Problem(graph.adjacency, rows["Base"])
+        problem = Problem(
+            graph.adjacency, rows["Base"], features=graph.features if features else None
+        )
         rows |= {name: problem.with_tails(each(problem, seed)) for name, each in methods.items()}
         for name, x in rows.items():
             for measure, value in score(x).items():
@@ -64,12 +72,12 @@ def compare(
 
 
 def _protocol(
-    benchmark: Benchmark, task: str, seed: int
+    benchmark: Benchmark, task: str, similarity: Similarity, seed: int
 ) -> tuple[Graph, Callable[[np.ndarray], dict[str, float]]]:
     if task == "classification":
         return benchmark.graph, partial(_classify, benchmark, seed)
     held = HeldOutLinks.of(benchmark.graph, np.random.default_rng([1, seed]))
-    return held.graph, held.score
+    return held.graph, partial(held.score, similarity=similarity)
 
 
 def _classify(benchmark: Benchmark, seed: int, x: np.ndarray) -> dict[str, float]:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.io import loadmat
 
 import robustopt as ro
-from robustopt_graph import Graph, read_graph, read_text
+from robustopt_graph import Graph, as_graph, load_dataset, read_graph, read_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,18 +48,29 @@ def _blogcatalog(folder: Path) -> Benchmark:
     return Benchmark(read_graph(path), loadmat(path)["group"].toarray() > 0)
 
 
+def _arrays(folder: Path) -> Benchmark:
+    with np.load(next(folder.glob("*.npz"))) as file:
+        graph = as_graph(file["edges"].T, len(file["node_labels"]), features=file["node_features"])
+        return Benchmark.of(graph.labelled(file["node_labels"]))
+
+
 NAMED: dict[str, Callable[[Path], Benchmark]] = {
     "wiki": _authors,
     "email": _authors,
     "dblp": _dblp,
     "blogcatalog-multilabel": _blogcatalog,
+    "actor": _arrays,
+    "chameleon": _arrays,
 }
+_PLANETOID = "cora", "citeseer"
 
 
 def load_benchmark(name: str) -> Benchmark:
-    """Read ``wiki``, ``email``, ``dblp`` or ``blogcatalog-multilabel``."""
+    """Read ``cora``, ``citeseer``, or one of the graphs in `NAMED`."""
+    if name in _PLANETOID:
+        return Benchmark.of(as_graph(load_dataset(name)))
     if name not in NAMED:
-        raise ValueError(f"No benchmark is named {name!r}. {ro.hint(name, NAMED)}")
+        raise ValueError(f"No benchmark is named {name!r}. {ro.hint(name, [*NAMED, *_PLANETOID])}")
     root = os.environ.get("ROBUSTOPT_DATA")
     if not root or not Path(root, name).is_dir():
         raise FileNotFoundError(f"Set ROBUSTOPT_DATA to a folder that holds the folder {name}.")

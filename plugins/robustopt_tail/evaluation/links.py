@@ -1,16 +1,18 @@
 """Link prediction: rank a node's held-out neighbour among nodes that it has no link to."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
-from sklearn.preprocessing import normalize
 
 from robustopt_graph import Graph
 from robustopt_tail import neighbours
-from robustopt_tail.problem import MAX_DEGREE
+from robustopt_tail.geometry import unit
+from robustopt_tail.problem import MAX_DEGREE, Similarity
 
 _RIVALS, _DRAWS = 5, 10
+_MOST_QUERIES, _AT_ONCE = 3000, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +52,37 @@ class HeldOutLinks:
         rest = replace(graph, adjacency=neighbours.without(links, queries, answers))
         return cls(rest, queries, answers, rivals)
 
-    def score(self, x: np.ndarray) -> dict[str, float]:
-        """Return MRR and Hit@1 in percent. Candidates rank by their cosine with the query.
+    def score(self, x: np.ndarray, similarity: Similarity = "cosine") -> dict[str, float]:
+        """Return the means of `each`."""
+        return {name: float(found.mean()) for name, found in self.each(x, similarity).items()}
 
+    def each(self, x: np.ndarray, similarity: Similarity = "cosine") -> dict[str, np.ndarray]:
+        """Return each query's scores in percent, for up to 3,000 queries.
+
+        MRR and Hit@1 rank the answer among its five rivals. Hits@10 and recall@20 rank it among
+        all nodes but the query's known neighbours and, between users and items, its own side.
         A tie counts against the answer.
         """
-        unit = normalize(x)
-        asked = unit[self.queries, None]
-        right = (asked * unit[self.answers, None]).sum(-1)
-        ranks = 1 + np.stack([((asked * unit[r]).sum(-1) >= right).sum(1) for r in self.rivals])
-        return {"MRR": 100 * np.mean(1 / ranks), "Hit@1": 100 * np.mean(ranks == 1)}
+        keys = unit(x) if similarity == "cosine" else x / (np.abs(x).max() or 1)
+        count, few, every = min(len(self.queries), _MOST_QUERIES), [], []
+        for part in np.split(np.arange(count), range(_AT_ONCE, count, _AT_ONCE)):
+            queries, rows = self.queries[part], np.arange(len(part))
+            scores = keys[queries] @ keys.T
+            ahead = scores >= scores[rows, self.answers[part], None]
+            few.append(1 + ahead[rows[:, None], self.rivals[:, part]].sum(-1))
+            ahead[self.graph.adjacency[queries].nonzero()] = False
+            ahead[rows, queries] = ahead[rows, self.answers[part]] = False
+            if self._sides.any():
+                ahead &= self._sides[queries, None] * self._sides <= 0
+            every.append(1 + ahead.sum(1))
+        among_few, among_all = np.concatenate(few, axis=1), np.concatenate(every)
+        return {
+            "MRR": 100 * (1 / among_few).mean(0),
+            "Hit@1": 100 * (among_few == 1).mean(0),
+            "hits@10": 100.0 * (among_all <= 10),
+            "recall@20": 100.0 * (among_all <= 20),
+        }
+
+    @cached_property
+    def _sides(self) -> np.ndarray:
+        return neighbours.sides(self.graph.adjacency)

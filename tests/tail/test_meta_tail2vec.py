@@ -68,3 +68,8 @@ def test_the_method_and_each_variant_repair_tails_in_their_own_way(problem, accu
 def test_too_few_heads_are_refused():
     with pytest.raises(ValueError, match="needs 10 heads"):
         refine(nx.star_graph(8), torch.randn(9, 4), method=SMALL)
+
+
+def test_held_out_heads_reject_an_inner_rate_that_diverges(problem):
+    method = MetaTail2Vec(regressor=TailRegressor(hidden=8))
+    assert method.tuned(problem, rates=(30.0, 0.01), steps=0).inner_lr == 0.01

@@ -1,5 +1,6 @@
 """Trains the regressor on the heads' tasks, and adapts it to each tail."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 
 import robustopt as ro
-from robustopt_tail.faithful.regressor import TailRegressor
-from robustopt_tail.faithful.tasks import LocalityTasks
+from robustopt_tail.meta_tail2vec.regressor import TailRegressor
+from robustopt_tail.meta_tail2vec.tasks import LocalityTasks
 from robustopt_tail.problem import Problem
 
 _AT_ONCE = 32
@@ -47,15 +48,38 @@ class MetaTail2Vec(ro.Settings):
             "Rand-supp": self.replace(sampler=self.sampler.replace(random_support=True)),
         }
 
+    def tuned(
+        self,
+        problem: Problem,
+        seed: int = 0,
+        *,
+        rates: Sequence[float] = (0.01, 0.1, 0.5, 2.0),
+        steps: int = 250,
+    ) -> "MetaTail2Vec":
+        """Return a copy with the inner rate that held-out heads prefer after a short training."""
+        short = self.replace(training=self.training.replace(steps=steps))
+        losses = [
+            short.replace(inner_lr=rate)._trained(problem, seed, np.random.default_rng(seed))[1]
+            for rate in rates
+        ]
+        return self.replace(inner_lr=rates[int(np.nanargmin(losses))])
+
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         rng = np.random.default_rng(seed)
+        adapter = self._adapter(self._trained(problem, seed, rng)[0], self.adapts != "never")
+        parts = np.split(problem.tails, range(_AT_ONCE, len(problem.tails), _AT_ONCE))
         with ro.seeded(seed), torch.enable_grad():
-            learner = ro.MAML(self.regressor.build(None, problem.x.shape[1]).float(), self.inner_lr)
-            self._train(self._adapter(learner, self.adapts == "always"), problem, seed, rng)
-            adapter = self._adapter(learner, self.adapts != "never")
-            parts = np.split(problem.tails, range(_AT_ONCE, len(problem.tails), _AT_ONCE))
             found = [adapter.predict(self.sampler.tasks(problem, part, rng)) for part in parts]
         return torch.cat(found)[:, 0].numpy()
+
+    def _trained(
+        self, problem: Problem, seed: int, rng: np.random.Generator
+    ) -> tuple[ro.MAML, float]:
+        """Return the trained prior, and its loss on held-out heads."""
+        with ro.seeded(seed), torch.enable_grad():
+            learner = ro.MAML(self.regressor.build(None, problem.x.shape[1]).float(), self.inner_lr)
+            adapter = self._adapter(learner, self.adapts == "always")
+            return learner, self._train(adapter, problem, seed, rng)
 
     def _adapter(self, learner: ro.MAML, adapts: bool) -> ro.AdversarialAdapter:
         settings: dict[str, Any] = {"steps": 5, "adversary": None, **self.adaptation}
@@ -65,15 +89,20 @@ class MetaTail2Vec(ro.Settings):
 
     def _train(
         self, adapter: ro.AdversarialAdapter, problem: Problem, seed: int, rng: np.random.Generator
-    ) -> None:
+    ) -> float:
         plan, (rest, held) = self.training, self.sampler.divide(problem, rng)
         validation = self.sampler.draw(problem, held, plan.validation_tasks, rng)
         adam = torch.optim.Adam(adapter.parameters(), plan.lr, fused=True)
+
+        def loss() -> float:
+            return F.mse_loss(adapter.predict(validation), validation.query_y).item()
+
         ro.meta_train(
             adapter,
             ro.SharpnessMetaOptimizer(adam, **{"probability": 0, "seed": seed, **self.sharpness}),
             lambda _: self.sampler.draw(problem, rest, plan.tasks, rng),
             steps=plan.steps,
-            validate=lambda: [-F.mse_loss(adapter.predict(validation), validation.query_y).item()],
+            validate=lambda: [-loss()],
             validate_every=plan.validate_every,
         )
+        return loss()

@@ -1,0 +1,1 @@
+"""Repair for link prediction: turn tails towards their likely links."""

@@ -1,0 +1,96 @@
+"""Chooses on held-out links how far tails turn, where such links can tell."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+from sklearn.linear_model import RidgeCV
+
+from robustopt_tail import neighbours
+from robustopt_tail.evaluation.links import HeldOutLinks
+from robustopt_tail.geometry import lengths, unit
+from robustopt_tail.problem import Problem, Similarity
+from robustopt_tail.promises import Promises
+from robustopt_tail.ranking.ascent import Ranking
+
+UNTOUCHED, MEAN, USUAL = "untouched", "neighbour mean", "mostly turned"
+
+_MIXES = {
+    USUAL: (0.3, 0.15, 1.0),
+    "turned": (0.0, 0.0, 1.0),
+    "half turned": (1.0, 0.0, 1.0),
+    "slightly turned": (3.0, 0.0, 1.0),
+    "turned and averaged": (0.3, 1.0, 1.0),
+    "half averaged": (1.0, 1.0, 0.0),
+}
+"""The weights of three directions: the tail's own, its neighbours' mean, and the turned one."""
+
+_REMEMBERED, _FEWEST_LINKS, _SAMPLE = 0.45, 50, 1000
+
+
+def candidate(name: str, problem: Problem, turned: np.ndarray, promises: Promises) -> np.ndarray:
+    """Return the tails' vectors under one candidate.
+
+    A mix is no longer than the tail was or its neighbours' mean is, since a long tail would crowd
+    into other nodes' best dot products.
+    """
+    own = problem.x[problem.tails]
+    mean = neighbours.averaging(problem.links[problem.tails]) @ problem.x
+    if name == UNTOUCHED:
+        return own
+    if name == MEAN:
+        return promises.kept(mean, own)
+    first, second, third = _MIXES[name]
+    shorter, longer = np.sort([lengths(own), lengths(mean)], axis=0)
+    mix = unit(first * unit(own) + second * unit(mean) + third * turned)
+    return promises.kept(mix * np.where(shorter > 0, shorter, longer), own)
+
+
+def choose(
+    problem: Problem, similarity: Similarity, promises: Promises, rng: Generator
+) -> tuple[str, int]:
+    """Return the best candidate, and the number of held-out links that chose it.
+
+    The best has the largest sum of its mean and its least lead, in hits@10, recall@20 and MRR,
+    over the better of the untouched vectors and their neighbours' mean. With too few links to
+    spare, or vectors that remember them, the choice is `USUAL`, on no links.
+    """
+    spare = (problem.degree >= 2) & (problem.degree <= problem.max_degree + 1)
+    if spare.sum() < _FEWEST_LINKS or remembers_links(problem):
+        return USUAL, 0
+    try:
+        held = HeldOutLinks.of(problem.graph, rng, problem.max_degree)
+    except ValueError:
+        return USUAL, 0
+    if len(held.queries) < _FEWEST_LINKS:
+        return USUAL, 0
+    rest = replace(problem, links=held.graph.adjacency)
+    turned, names = Ranking.fit(rest, similarity, rng)[1], [UNTOUCHED, MEAN, *_MIXES]
+    scores = pd.DataFrame(
+        held.score(rest.with_tails(candidate(name, rest, turned, promises)), similarity)
+        for name in names
+    )[["hits@10", "recall@20", "MRR"]]
+    leads = scores - scores[:2].max()
+    return names[(leads.mean(axis=1) + leads.min(axis=1)).argmax()], len(held.queries)
+
+
+def remembers_links(problem: Problem) -> bool:
+    """Tell whether the vectors were made from these links, so that none can be held out of them.
+
+    Such vectors are nearly a linear function of their neighbours' mean. The test is whether that
+    mean's direction explains 45% of the variance of the least linked nodes' directions, as it is
+    or through a ridge regression, left out one by one.
+    """
+    nodes = np.flatnonzero((problem.degree > 0) & ~problem.guessed)
+    nodes = nodes[np.argsort(problem.degree[nodes], kind="stable")]
+    nodes = nodes[: max(len(problem.tails), _SAMPLE // 2)]
+    nodes = nodes[:: 1 + len(nodes) // (2 * _SAMPLE)]
+    if len(nodes) < 3:
+        return False
+    own = unit(problem.x[nodes])
+    mean = unit(neighbours.averaging(problem.links[nodes]) @ problem.x)
+    own, mean = own - own.mean(0), mean - mean.mean(0)
+    ridge = RidgeCV(np.logspace(-3, 1, 5)).fit(mean.astype(float), own)
+    error = min(-ridge.best_score_, np.square(own - mean).mean())
+    return bool(error < (1 - _REMEMBERED) * np.square(own).mean())

@@ -1,0 +1,78 @@
+"""Places a tail or a newcomer where its neighbours and its features say that it belongs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from robustopt_tail import neighbours
+from robustopt_tail.features import OWN_SHARE
+from robustopt_tail.geometry import lengths, unit
+from robustopt_tail.problem import Problem
+from robustopt_tail.smoothing import estimate
+
+_OWN = 0.3
+"""The weight of a tail's own direction, beside 1 for what its neighbours say."""
+
+_FLAT, _STEEP = 0.1, 0.7
+"""The slopes at which tails begin to move, and move all the way."""
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothing:
+    """The repair for classification. Vectors are centred, and heads have a mean length of 1.
+
+    Attributes:
+        views: What each node tells its neighbours: its smoothed and restored vector.
+        weights: How much each node counts as a neighbour.
+        base: The given vectors.
+        reach: The least length of a node that moves all the way.
+        slope: See `estimate.slope`.
+        move: The share of the way that tails move.
+        feature_weight: The weight of what features predict, beside 1 for the links.
+        predicted: That prediction for each node, if there are features.
+    """
+
+    views: np.ndarray
+    weights: np.ndarray
+    base: np.ndarray
+    reach: float
+    slope: float
+    move: float
+    feature_weight: float = 0.0
+    predicted: np.ndarray | None = None
+
+    @classmethod
+    def fit(
+        cls, standard: Problem, predicted: np.ndarray | None, weight: float, reach: float | None
+    ) -> tuple["Smoothing", np.ndarray]:
+        """Return the repair, and where it puts the tails at a move of 1."""
+        heads, tails, z = standard.heads, standard.tails, estimate.smoothed(standard)
+        around = neighbours.product(neighbours.spreading(standard.links), z)
+        views = estimate.restored(z, around[heads], standard.x[heads])
+        reach = reach or max(0.6 / max(float(lengths(around).mean()), 0.48), 0.7)
+        slope = estimate.slope(standard)
+        move = float(np.clip((slope - _FLAT) / (_STEEP - _FLAT), 0, 1))
+        weights = neighbours.hub_weights(standard.links)
+        found = cls(views, weights, standard.x, reach, slope, move, weight, predicted)
+        rows = standard.links[tails]
+        return found, found._placed(
+            rows, standard.x[tails], None if predicted is None else predicted[tails]
+        )
+
+    def newcomer(self, row: sp.csr_array, featured: np.ndarray | None) -> np.ndarray:
+        """Place a row of links. ``featured`` is `FeatureMap.linked` of the newcomer's features."""
+        predicted = None
+        if self.predicted is not None:
+            predicted = (1 - OWN_SHARE) * (neighbours.averaging(row, self.weights) @ self.predicted)
+            predicted = predicted if featured is None else predicted + OWN_SHARE * featured
+        return self._placed(row, np.zeros_like(self.base[:1]), predicted)
+
+    def _placed(
+        self, rows: sp.csr_array, own: np.ndarray, predicted: np.ndarray | None
+    ) -> np.ndarray:
+        """Return ``max(reach, |mean|) unit(unit(unit(W views) + 0.3 own) + w predicted)``."""
+        found = unit(unit(neighbours.averaging(rows, self.weights) @ self.views) + _OWN * unit(own))
+        if predicted is not None:
+            found = unit(found + self.feature_weight * unit(predicted))
+        return found * lengths(neighbours.averaging(rows) @ self.base).clip(self.reach)
