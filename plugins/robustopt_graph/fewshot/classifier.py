@@ -66,7 +66,10 @@ class Classifier:
         mine = {k.removeprefix(_BODY): v for k, v in self.prior.items() if k.startswith(_BODY)}
         mixer.load_state_dict(mine)
         with torch.no_grad():
-            return torch.cat([F.normalize(mixer(part)).cpu() for part in self.views.split(_ROWS)])
+            z = torch.empty(len(self.views), mixer(self.views[:1]).shape[1], dtype=self.views.dtype)
+            for rows, part in zip(z.split(_ROWS), self.views.split(_ROWS), strict=True):
+                rows.copy_(F.normalize(mixer(part)))
+        return z
 
     def probabilities(self, *task: Any, **options: Any) -> Tensor:
         """Return ``[queries, classes]``. The arguments are those of `chunks`."""

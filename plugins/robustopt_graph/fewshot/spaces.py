@@ -16,6 +16,7 @@ from robustopt_graph.reduction import features_of, structure
 _NARROW = 64
 """Up to this many columns are kept as they are, since a rule may rest on one of them."""
 _DEEP = 8
+_COLUMNS, _ROWS = 32, 20_000
 _REFERENCES = 512
 
 
@@ -61,9 +62,17 @@ class Spaces:
         self.degree = _standardised(strength.log1p())
         self.mean = as_tensor(self.links) @ self.own[:, :_NARROW] / strength.clamp_min(1e-9)
         self.mean /= (self.mean - self.mean.mean(0)).square().sum(1).mean().sqrt() + 1e-9
-        self.near = self.spread(self.own)
-        self.far = _unit(self.spread(self.near))
-        self.near, self.place = _unit(self.near), _unit(self.spread(encoder.place))
+        # Spreading a few columns at a time, and keeping 16 bits, saves memory.
+        self.near, self.far = (torch.empty_like(self.own, dtype=torch.half) for _ in range(2))
+        for start in range(0, self.own.shape[1], _COLUMNS):
+            columns = slice(start, start + _COLUMNS)
+            hop = self.own[:, columns].contiguous()
+            for kept in self.near, self.far:
+                hop = self.spread(hop)
+                kept[:, columns] = hop - hop.mean(0)
+        for rows in *self.near.split(_ROWS), *self.far.split(_ROWS):
+            rows.copy_(F.normalize(rows.float(), eps=1e-6))
+        self.place = _unit(self.spread(encoder.place))
         self.order = np.random.default_rng(0).permutation(len(graph))
         self.references = np.flatnonzero(self.order < _REFERENCES)
         sparsity = 8 / (8 + float(graph.degree.mean()))
