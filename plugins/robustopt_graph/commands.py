@@ -26,7 +26,7 @@ _device = click.option("--device", default="cpu", show_default=True)
 @edge_options
 @node_options
 @click.option("--support", type=FILE, help="Examples of new classes, laid out like --labels.")
-@columns_option("--support-columns", "The column of nodes and that of labels.")
+@columns_option("--support-columns", "The column of labels, or those of nodes and labels.")
 @click.option("--out", type=_OUTPUT, required=True, help="A .csv, .tsv, .parquet or .xlsx file.")
 @click.option("--transductive", is_flag=True, help="Let the unlabelled nodes inform each other.")
 @click.option("--with-known", is_flag=True, help="Let the known classes compete with the new.")
@@ -42,6 +42,7 @@ def classify(out: Path, as_json: bool, **options: Any) -> None:
     if options["with_known"] and (options["labels"] is None or options["support"] is None):
         raise click.UsageError("--with-known needs both --labels and --support.")
     _refuse_overwriting(out, options)
+    _check_suffix(out)
     from robustopt_graph.fewshot.labelling import classify
 
     table, estimate = classify(**options)
@@ -70,6 +71,7 @@ def search(out: Path, as_json: bool, **options: Any) -> None:
     if not options["example"] and options["examples"] is None:
         raise click.UsageError("Give --example or --examples.")
     _refuse_overwriting(out, options)
+    _check_suffix(out)
     from robustopt_graph.fewshot.labelling import search
 
     table = search(**options)
@@ -126,6 +128,13 @@ def _default_model(dataset: str | None, far: bool, **options: Any) -> Any:
         raise click.UsageError("--dataset takes no files.")
     data = graph.read_graph(**options) if dataset is None else ro.build("datasets", dataset)
     return graph.evaluate(data, sampler, **settings)
+
+
+def _check_suffix(out: Path) -> None:
+    """Refuse the output's name before the work, and not after it."""
+    from robustopt_graph.files.writing import check_table_suffix
+
+    check_table_suffix(out)
 
 
 def _configured(config: Any, robustness: bool, edge_attack: bool) -> Any:

@@ -1,18 +1,25 @@
 """Command-line options that name a graph's files."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import click
 
+from robustopt_graph.layout import table_file
+
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def edge_options(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
-    """Add ``edges`` and the options that describe it, as `read_graph` takes them."""
+    """Add ``edges`` and the options that describe it, as `read_graph` takes them.
+
+    It also adds ``--header`` and ``--separator``, which reach the readers with the paths of all
+    the command's input files.
+    """
     return _with(
-        command,
+        _laid_out(command),
         click.option(
             "--edges", type=FILE, required=required, help="Edge list, adjacency list or arrays."
         ),
@@ -31,6 +38,19 @@ def edge_options(command: Callable[..., Any], required: bool = True) -> Callable
             "--node-kinds",
             type=click.Choice(["one", "two"]),
             help="With two, user 7 and movie 7 are the nodes user:7 and movie:7.",
+        ),
+        click.option(
+            "--header",
+            metavar="[FILE=]yes|no|LINE",
+            multiple=True,
+            help="Whether a table has a header, or on which line. FILE is a file's name or its "
+            "option, as in edges=no; without it, every table.",
+        ),
+        click.option(
+            "--separator",
+            metavar="[FILE=]MARK",
+            multiple=True,
+            help="comma, semicolon, tab, bar, space or a character. FILE is as for --header.",
         ),
     )
 
@@ -60,11 +80,16 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
         command,
         feature_options,
         click.option("--labels", type=FILE, help="The known label of some nodes."),
-        columns_option("--label-columns", "The column of nodes and that of labels."),
+        columns_option("--label-columns", "The column of labels, or those of nodes and labels."),
         click.option(
             "--multi-label",
             type=click.Choice(["first", "whole"]),
             help="What to keep of a cell such as Comedy|Drama.",
+        ),
+        click.option(
+            "--unlabelled",
+            metavar="TEXT",
+            help="What stands for no label, besides an empty cell. By default, -1.",
         ),
     )
 
@@ -78,6 +103,51 @@ def columns_option(flag: str, text: str, multiple: bool = False) -> Any:
         return None if value is None else value.split(",")
 
     return click.option(flag, metavar="A,B", multiple=multiple, callback=split, help=text)
+
+
+def _laid_out(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the command with ``header`` and ``separator`` moved into the paths they describe."""
+
+    @wraps(command)
+    def run(header: tuple[str, ...], separator: tuple[str, ...], **options: Any) -> Any:
+        inputs = {
+            name: paths if isinstance(paths := options[name], tuple) else (paths,)
+            for option in click.get_current_context().command.params
+            if getattr(option.type, "exists", False) and options.get(name := str(option.name))
+        }
+        files = [(name, path) for name, paths in inputs.items() for path in paths]
+        headers, marks = (
+            _by_file("--header", header, files),
+            _by_file("--separator", separator, files),
+        )
+        for name, paths in inputs.items() if header or separator else ():
+            found = tuple(
+                table_file(path, header=_header(headers.get(path)), separator=marks.get(path))
+                for path in paths
+            )
+            options[name] = found if isinstance(options[name], tuple) else found[0]
+        return command(**options)
+
+    return run
+
+
+def _by_file(flag: str, given: tuple[str, ...], files: list[tuple[str, Path]]) -> dict[Path, str]:
+    """Return each file's value. One that names its file outranks one for all."""
+    values: dict[Path, str] = {}
+    for text in sorted(given, key=lambda text: "=" in text[:-1]):
+        target = text[:-1].rpartition("=")[0]
+        paths = [p for name, p in files if target in ("", name, p.name) or Path(target) == p]
+        if not paths:
+            names = [name for option, path in files for name in (option, path.name)]
+            raise click.UsageError(f"{flag} {text}: name one of the input files, {names}.")
+        values |= dict.fromkeys(paths, text.removeprefix(f"{target}=") if target else text)
+    return values
+
+
+def _header(text: str | None) -> Any:
+    if text is None:
+        return None
+    return int(text) if text.isdecimal() else {"yes": True, "no": False}.get(text.lower(), text)
 
 
 def _with(command: Callable[..., Any], *options: Any) -> Callable[..., Any]:

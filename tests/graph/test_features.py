@@ -177,13 +177,11 @@ def test_twitch_runs_from_its_raw_columns(data_folder, tmp_path):
 
     folder = data_folder / "twitch-ptbr"
     edges, nodes = folder / "PTBR_edges.csv", pd.read_csv(folder / "PTBR_target.csv")
-    columns = "--feature-columns", "new_id", "--label-columns", "new_id,partner"
+    columns = "--label-columns", "partner"
     found = classified(tmp_path, nodes, "partner", "--edges", edges, "--probabilities", *columns)
     assert roc_auc_score(nodes.set_index("new_id").partner[found.index], found["p(True)"]) > 0.9
     path = folder / "PTBR_target.csv"
-    graph = rg.read_graph(
-        edges, path, path, feature_columns=["new_id"], label_columns=["new_id", "partner"]
-    )
+    graph = rg.read_graph(edges, path, path, label_columns=["partner"])
     assert graph.feature_names.tolist() == ["days", "mature", "log views"]
 
 

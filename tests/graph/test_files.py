@@ -146,7 +146,7 @@ def test_json_feature_ids_stay_sparse(file):
             "line 4: '7' is labelled 'b', but 'a' in line 2",
         ),
         ("labels", "node,label\n7,ok\nNA,OK\n", "line 3.*letter case"),
-        ("labels", "node,label\n7.0,a\n8.0,b\n", "only 0 of its 2 ids"),
+        ("labels", "node,label\n70,a\n80,b\n", "only 0 of its 2 ids"),
         ("labels", "node,age,city\n7,1,a\n", "--label-columns"),
         ("features", "id,a\n7,1e99\nNA,1\n", "line 2"),
         ("features", "id,a\n7,1\n7,2\n", "line 3: '7' is also in line 2"),

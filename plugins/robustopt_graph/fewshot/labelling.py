@@ -9,10 +9,11 @@ import pandas as pd
 
 from robustopt_graph.fewshot.estimate import Estimate
 from robustopt_graph.fewshot.model import fit
+from robustopt_graph.files.content import File
 from robustopt_graph.files.examples import read_examples
 from robustopt_graph.files.labels import read_labels
 from robustopt_graph.files.reading import read_graph
-from robustopt_graph.files.tables import File
+from robustopt_graph.files.spelling import spelled
 from robustopt_graph.graph import Graph
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ def classify(
     support: File | None,
     support_columns: list[str] | None,
     multi_label: str | None,
+    unlabelled: str | None,
     transductive: bool,
     with_known: bool,
     probabilities: bool,
@@ -31,14 +33,11 @@ def classify(
     **files: Any,
 ) -> tuple[pd.DataFrame, Estimate | None]:
     """Return the predictions for the files of `read_graph`, and their estimated accuracy."""
-    graph = read_graph(
-        **files, multi_label=multi_label, support=support, support_columns=support_columns
-    )
+    cells: dict[str, Any] = {"multi_label": multi_label, "unlabelled": unlabelled}
+    graph = read_graph(**files, **cells, support=support, support_columns=support_columns)
     examples, asked = None, graph.y < 0
     if support is not None:
-        examples = read_labels(
-            support, columns=support_columns, known=graph.ids, multi_label=multi_label
-        ).dropna()
+        examples = read_labels(support, columns=support_columns, known=graph.ids, **cells).dropna()
         examples.index = examples.index.astype(str)
         given = _located(graph, examples.index, support)
         asked[given] = False
@@ -72,7 +71,7 @@ def search(
 ) -> pd.DataFrame:
     """Return the nodes in the files of `read_graph`, ranked by their likeness to the examples."""
     graph = read_graph(**files)
-    given = _located(graph, example, "--example")
+    given = _located(graph, spelled(list(example), graph.ids).tolist(), "--example")
     if examples is not None:
         nodes = read_examples(examples, example_column, graph.ids)
         given = np.append(given, _located(graph, nodes, examples))

@@ -1,16 +1,17 @@
 """Reads ``.npy``, ``.npz`` and ``.mat`` files, never through pickle."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from scipy.io.matlab import MatReadError, loadmat
+from scipy.io.matlab import loadmat
 
-from robustopt_graph.files.tables import File, read_bytes, suffix
+from robustopt_graph.files.content import File, read_bytes, suffix, unpacking
+from robustopt_graph.files.spelling import spelled_index
 
 SUFFIXES = (".npy", ".npz", ".mat")
 
@@ -20,16 +21,6 @@ FEATURES = ("attr", "attributes", "features", "node_features", "x", "embeddings"
 LABELS = ("labels", "label", "node_labels", "y", "group")
 IDS = ("ids", "nodes", "node_ids")
 
-_UNREADABLE = (
-    ValueError,
-    OSError,
-    EOFError,
-    LookupError,
-    NotImplementedError,
-    BadZipFile,
-    MatReadError,
-)
-
 
 class Arrays:
     """The arrays of a file, by their names in lower case. Sparse parts are put together."""
@@ -37,10 +28,8 @@ class Arrays:
     def __init__(self, path: File) -> None:
         self.path = path
         source = io.BytesIO(read_bytes(path))
-        try:
+        with self._unpacking():
             found = loadmat(source) if suffix(path) == ".mat" else np.load(source)
-        except _UNREADABLE as error:
-            raise self._unreadable(error) from None
         self._found = {"": found} if isinstance(found, np.ndarray) else found
         self._keys = {key.lower(): key for key in self._found if not key.startswith("__")}
 
@@ -48,10 +37,12 @@ class Arrays:
         """Return the first of the named arrays that the file holds, or None."""
         for name in names:
             if name in self._keys:
-                return self._read(name)
+                with self._unpacking():
+                    return _plain(self._read(name))
             for prefix in (f"{name}_", f"{name}_matrix.") if name else ("",):
                 if {f"{prefix}indptr", f"{prefix}row"} & self._keys.keys():
-                    return self._sparse(prefix)
+                    with self._unpacking():
+                        return self._sparse(prefix)
         return None
 
     def require(self, names: Sequence[str], what: str) -> Any:
@@ -68,7 +59,7 @@ class Arrays:
         """Return the nodes' ids as text, if the file has them."""
         if (found := self.get(IDS)) is None:
             return None
-        ids = pd.Index(found.ravel().astype(str))
+        ids = spelled_index(found.ravel())
         if ids.has_duplicates:
             raise ValueError(f"{self.path} has the id {ids[ids.duplicated()][0]!r} twice.")
         return ids
@@ -84,11 +75,26 @@ class Arrays:
         return matrix.tocsr()
 
     def _read(self, name: str) -> Any:
-        try:
-            return self._found[self._keys[name]]
-        except _UNREADABLE as error:
-            raise self._unreadable(error) from None
+        return self._found[self._keys[name]]
 
-    def _unreadable(self, error: Exception) -> ValueError:
-        why = "it holds pickled objects" if "pickle" in str(error) else error
-        return ValueError(f"{self.path} cannot be read as plain arrays: {why}.")
+    @contextmanager
+    def _unpacking(self) -> Iterator[None]:
+        with unpacking(self.path, "plain arrays"):
+            try:
+                yield
+            except ValueError as error:
+                if "pickle" not in str(error):
+                    raise
+                # NumPy's own message advises to allow them.
+                raise ValueError("pickled objects are never loaded") from None
+
+
+def _plain(array: Any) -> Any:
+    """Return bytes as text, and MATLAB's cell arrays as their content."""
+    if sp.issparse(array):
+        array = array.tocsc() if array.format == "coo" else array
+        array.check_format()
+    elif array.dtype.kind == "O":
+        cells = [cell.item() if cell.size else "" for cell in array.ravel()]
+        return np.array(cells).reshape(array.shape)
+    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array

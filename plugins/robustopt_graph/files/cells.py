@@ -5,8 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
+from robustopt_graph.files.spelling import among, as_text
 from robustopt_graph.files.tables import Table
 
+_PASS = 10**6
+"""The cells that are parsed at once."""
 _PLAIN = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _SPACE = "[ \xa0\u202f]"
 _NUMBER_LIKE = rf"[-+(]?[$€£¥]? ?-?[.,]?\d([\d.,']|{_SPACE})*(e[-+]?\d+)?[%$€£¥)-]?|[-+]?inf"
@@ -22,19 +25,42 @@ _OTHER_DATE = r"\d{1,4}[/.-]\d\d?[/.-]\d{1,4}( \d\d?:.*)?"
 def typed(table: Table, columns: Sequence[int], categories: Collection[int]) -> pd.DataFrame:
     """Return the columns as numbers, dates, categories or text. A missing cell is NaN."""
     found, comma = {}, has_decimal_comma(table, columns)
+    plain = plain_numbers(table, [] if comma else [c for c in columns if c not in categories])
     for column in columns:
+        if column in plain:
+            continue
         if column in categories:
             found[column] = table.text(column).astype("category")
         elif table.cells[column].dtype.kind in "biufMm":
             found[column] = table.cells[column]
         else:
             found[column] = _parsed(table, column, comma)
-    return pd.DataFrame(found)
+    return pd.concat([plain, pd.DataFrame(found, table.cells.index)], axis=1)[list(columns)]
+
+
+def plain_numbers(table: Table, columns: Sequence[int]) -> pd.DataFrame:
+    """Return the columns of text that hold only plain numbers and gaps, many to a pass."""
+    dtypes = table.cells.dtypes.tolist()
+    texts = np.array([c for c in columns if dtypes[c].kind == "O"], int)
+    parts, rows = [pd.DataFrame(index=table.cells.index)], len(table.cells)
+    step = max(_PASS // max(rows, 1), 1)
+    for start in range(0, len(texts), step):
+        block = texts[start : start + step]
+        cells = table.cells.iloc[:, block].to_numpy(object).ravel("F")
+        text = as_text(pd.Series(cells, dtype=object)).str.lower()
+        number = text.str.fullmatch(_PLAIN).to_numpy(bool)
+        values = _floats(text.where(number, "nan"))
+        fits = (np.abs(values) <= np.finfo(np.float32).max) | among(text, _GAPS)
+        whole = fits.reshape(len(block), rows).all(axis=1)
+        matrix = values.reshape(len(block), rows)[whole].T
+        parts.append(pd.DataFrame(matrix, table.cells.index, block[whole]))
+    return pd.concat(parts, axis=1)
 
 
 def has_decimal_comma(table: Table, columns: Sequence[int]) -> bool:
     """Is a comma inside a number in the first rows?"""
-    top = pd.Series(table.cells[list(columns)].iloc[:200].to_numpy(object).ravel(), dtype=str)
+    cells = table.cells.iloc[:200, list(columns)].to_numpy(object).ravel()
+    top = pd.Series([cell for cell in cells if isinstance(cell, str) and "," in cell], dtype=str)
     return bool(top.str.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*").any())
 
 
@@ -66,7 +92,9 @@ def numbers(
         values = _floats(text.where(text.str.fullmatch(_PLAIN), "nan"))
     if not (fits := np.abs(values) <= np.finfo(np.float32).max).all():
         cell, name = cells.iloc[fits.argmin()], table.names[column] if table.names else column + 1
-        problem = f"{cell!r} is not a finite number" if cell != "" else "the value is missing"
+        problem = (
+            f"{str(cell)[:40]!r} is not a finite number" if cell != "" else "the value is missing"
+        )
         raise table.error(cells.index[fits.argmin()], f"in column {name!r}, {problem}. {remedy}")
     return values
 

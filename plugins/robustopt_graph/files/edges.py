@@ -1,7 +1,6 @@
 """Reads edge lists, adjacency lists and adjacency matrices."""
 
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,10 +8,15 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from robustopt_graph.files import arrays
+from robustopt_graph.files import arrays, names, networkx_text
 from robustopt_graph.files.cells import has_decimal_comma, numbers
+from robustopt_graph.files.content import File, suffix
+from robustopt_graph.files.delimited import read_lines
+from robustopt_graph.files.ends import end_columns
+from robustopt_graph.files.headers import headed, refuse_strays
 from robustopt_graph.files.kinds import end_names
-from robustopt_graph.files.tables import File, Table, read_lines, read_table, suffix
+from robustopt_graph.files.spelling import spelled, spelled_index
+from robustopt_graph.files.tables import PACKED, Table, read_table
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +46,9 @@ def read_edges(
     elif lists:
         if weight not in (None, "none"):
             raise ValueError(f"{path} is an adjacency list, which holds no --edge-weights.")
-        (edges, ids), weights = _from_lists(path), None
+        (edges, ids), weights = networkx_text.adjacency_lists(read_lines(path), path), None
     else:
-        edges, ids, weights = _from_table(read_table(path), columns, known, weight, node_kinds)
+        edges, ids, weights = _from_table(_table(path, weight), columns, known, weight, node_kinds)
     if not edges.size:
         raise ValueError(f"{path} holds no edges.")
     loops = edges[0] == edges[1]
@@ -67,6 +71,13 @@ def read_edges(
     return edges, ids, weights
 
 
+def _table(path: File, weight: str | None) -> Table:
+    text = None if suffix(path) in PACKED else read_lines(path)
+    if text and networkx_text.has_attributes(text):
+        return networkx_text.attributed(text, path, weight)
+    return read_table(path, text)
+
+
 def _from_table(
     table: Table,
     columns: Sequence[str] | None,
@@ -75,12 +86,16 @@ def _from_table(
     node_kinds: str | None,
 ) -> Edges:
     if table.cells.shape[1] < 2:
-        raise ValueError(f"{table.path} has one column, where an edge needs two.")
+        raise ValueError(f"{table.path} has one column, where an edge needs two. Give --separator.")
     chosen = [*(columns or ()), *([] if weight in (None, "none") else [str(weight)])]
-    table = table.headed(2, known, named=not all(map(str.isdigit, chosen)))
-    ends = [table.column(name) for name in columns] if columns else _ends(table)
+    table = headed(table, 2, known, chosen)
+    taken = [] if weight in (None, "none") else [table.column(str(weight))]
+    ends = [table.column(name) for name in columns] if columns else end_columns(table, taken)
     if len(set(ends)) != 2:
         raise ValueError(f"Name two columns for the edges, not {list(columns or ())}.")
+    both = [table.text(end, "node") for end in ends]
+    networkx_text.refuse_fragments(both[0], table.path)
+    refuse_strays(table, both, known)
     weights = _weights(table, ends, weight)
     if table.cells.shape[1] > 2 + (weights is not None) and not columns:
         message = "%s: the edges are columns %d and %d; the others are ignored"
@@ -89,15 +104,18 @@ def _from_table(
         elif weight is None:
             message += ". If one holds weights, name it in --edge-weights"
         log.warning(f"{message}.", table.path, *(end + 1 for end in ends))
-    names = pd.concat(end_names(table, ends, node_kinds)).sort_index(kind="stable")
-    codes, ids = pd.factorize(names)
+    whole, rows = spelled(pd.concat(both, ignore_index=True)), table.cells.index
+    both = [whole.iloc[: len(rows)].set_axis(rows), whole.iloc[len(rows) :].set_axis(rows)]
+    codes, ids = pd.factorize(
+        pd.concat(end_names(table, ends, both, node_kinds)).sort_index(kind="stable")
+    )
     return codes.reshape(-1, 2).T, ids, weights
 
 
 def _weights(table: Table, ends: list[int], choice: str | None) -> np.ndarray | None:
     """Only its name makes a column the weights: a time or a rating looks just the same."""
     if choice is None:
-        found = [c for c in table.matching(r"(edge[ _-]?)?weights?(:\w+)?") if c not in ends]
+        found = [c for c in table.matching(names.WEIGHT) if c not in ends]
     else:
         found = [] if choice == "none" else [table.column(choice)]
     if not found:
@@ -111,28 +129,12 @@ def _weights(table: Table, ends: list[int], choice: str | None) -> np.ndarray | 
     return values
 
 
-def _ends(table: Table) -> list[int]:
-    named = [table.matching(f"({w})[ _-]?(node)?[ _-]?(id)?") for w in _ENDS]
-    if all(len(found) == 1 for found in named):
-        return [found[0] for found in named]
-    # pandas and R write an unnamed column of row numbers first.
-    return [1, 2] if table.names and not table.names[0] and len(table.names) > 2 else [0, 1]
-
-
-_ENDS = "source|src|from", "target|dst|dest|destination|to"
-
-
-def _from_lists(path: File) -> tuple[np.ndarray, pd.Index]:
-    rows = [re.findall(r"[^\s,;]+", line) for line in read_lines(path).split("\n")]
-    rows = [[row[0].removesuffix(":"), *row[1:]] for row in rows if row]
-    codes, ids = pd.factorize(pd.Series([name for row in rows for name in row], dtype=str))
-    sizes = np.array([len(row) for row in rows], int)
-    starts = sizes.cumsum() - sizes
-    return np.stack([codes[starts].repeat(sizes - 1), np.delete(codes, starts)]), ids
-
-
 def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
     array = found.require(arrays.EDGES, "edges")
+    if not sp.issparse(array) and array.dtype.kind == "f" and array.ndim == 2 and 2 in array.shape:
+        # MATLAB holds every number as a double.
+        with np.errstate(invalid="ignore"):
+            array = whole if ((whole := array.astype(np.int64)) == array).all() else array
     if array.ndim == 2 and (sp.issparse(array) or 2 < array.shape[0] == array.shape[1]):
         if array.shape[0] != array.shape[1]:
             raise ValueError(f"{found.path}: the adjacency matrix {array.shape} is not square.")
@@ -151,8 +153,9 @@ def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
         elif weight not in (None, "none"):
             raise ValueError(f"{found.path} has no array {weight!r} for --edge-weights.")
         if found.ids() is None or edges.dtype.kind == "U":
-            codes, names = pd.factorize(edges.ravel())
-            return codes.reshape(2, -1), pd.Index(names).astype(str), weights
+            codes, spellings = pd.factorize(edges.ravel())
+            merged, unique = pd.factorize(spelled_index(spellings))
+            return merged[codes].reshape(2, -1), unique, weights
         count = edges.max(initial=0) + 1
     else:
         raise ValueError(

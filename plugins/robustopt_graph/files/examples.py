@@ -2,28 +2,52 @@
 
 import pandas as pd
 
-from robustopt_graph.files.tables import File, Table, read_lines, read_table, suffix
+from robustopt_graph.files import names
+from robustopt_graph.files.content import File, suffix
+from robustopt_graph.files.delimited import read_lines
+from robustopt_graph.files.headers import headed
+from robustopt_graph.files.keys import key_column, nodes
+from robustopt_graph.files.spelling import among, as_text, spelled
+from robustopt_graph.files.tables import PACKED, Table, read_table
+from robustopt_graph.layout import stated
 
 
 def read_examples(path: File, column: str | None, known: pd.Index) -> pd.Index:
     """Return the ids in a list of one a line, or in a table's column of nodes."""
     table = _as_list(path, known) or read_table(path)
-    table = table.headed(1, known, named=column is not None and not column.isdigit())
-    for label in table.matching("labels?|class") if column is None else ():
+    table = headed(table, 1, known, None if column is None else [column])
+    for label in table.matching(names.LABEL) if column is None else ():
         if table.text(label).nunique() > 1:
             raise ValueError(
                 f"{path} has several labels, and a search takes examples of one thing. Keep "
                 "those, or give --example-column to take every row."
             )
-    key = table.key if column is None else table.column(column)
-    return pd.Index(table.nodes(key, known).array).astype(str)
+    if column is None and table.names is None and table.cells.shape[1] > 1 == len(table.cells):
+        row = spelled(table.cells.iloc[0], known)
+        if among(row, known).all():
+            raise table.error(
+                table.cells.index[0],
+                "it has several nodes. Put one a line, or give --example-column",
+            )
+    key = key_column(table, known, "--example-column") if column is None else table.column(column)
+    return pd.Index(nodes(table, key, known).array).astype(str)
 
 
 def _as_list(path: File, known: pd.Index) -> Table | None:
     """Ids such as ``New York`` stand alone on their lines, where a table would split them."""
-    if suffix(path) in (".parquet", ".pq", ".xlsx"):
+    layout = stated(path)
+    if suffix(path) in PACKED or layout.separator is not None:
         return None
-    lines = pd.Series(read_lines(path).split("\n"), dtype=str).str.strip()
-    lines = lines.set_axis(lines.index + 1)[lambda line: line != ""]
-    spaced = lines[lines.str.contains(r"[\s,;|]")]
-    return Table(path, lines.to_frame(0)) if spaced.isin(known).any() else None
+    lines = as_text(read_lines(path).split("\n"))
+    lines = lines.set_axis(lines.index + 1).loc[int(layout.header or 1) :][lambda line: line != ""]
+    found = among(spelled(lines, known), known)
+    if not found.any() or lines[~found].str.startswith('"').any():
+        return None
+    # Titles stand above the heading. Without one, they are told by their several words.
+    above = lines.iloc[: found.argmax()]
+    headings = [line for line, text in above.items() if names.is_heading(text)]
+    if layout.header is None and headings:
+        lines = lines.loc[headings[-1] :]
+    elif layout.header is None and not lines[found].str.contains(r"[\s,;|]").any():
+        lines = lines.drop(above.index[above.str.contains(r"[\s,;|:]").to_numpy(bool)])
+    return Table(path, lines.to_frame(0))

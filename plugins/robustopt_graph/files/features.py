@@ -11,8 +11,10 @@ import scipy.sparse as sp
 import robustopt as ro
 from robustopt_graph.encoding import encode, side_by_side
 from robustopt_graph.files.cells import typed
+from robustopt_graph.files.content import File
 from robustopt_graph.files.ids import in_order, matched
-from robustopt_graph.files.tables import File, Table, opened
+from robustopt_graph.files.spelling import spelled, spelled_index
+from robustopt_graph.files.tables import Table, opened
 from robustopt_graph.files.vectors import Vectors, keyed, read_vectors
 from robustopt_graph.graph import Matrix
 from robustopt_graph.leaks import leaking
@@ -56,7 +58,7 @@ class FeatureFile:
         if isinstance(source, pd.DataFrame):
             frame = source.set_index(columns[0]) if columns else source
             self._content = frame[list(columns[1:])] if columns and self._chosen else frame
-            ids, rows = frame.index.astype(str), len(frame)
+            ids, rows = spelled_index(frame.index.to_flat_index()), len(frame)
             if ids.has_duplicates:
                 raise ValueError(f"{self.path} has node {ids[ids.duplicated()][0]!r} twice.")
         elif isinstance(self._content, Table):
@@ -94,12 +96,14 @@ class FeatureFile:
     ) -> pd.DataFrame:
         titles = [table.title(column) for column in self._kept]
         raw = table.cells[self._kept].set_axis(titles, axis=1).set_axis(self.ids)
+        for place in np.flatnonzero(raw.columns.isin([given.name for given in labels])):
+            raw.isetitem(place, spelled(table.text(self._kept[place])).to_numpy(object))
         leaks = leaking(raw, labels, self.path, trusted=titles if self._chosen else ())
         kept = [column for column, leak in zip(self._kept, leaks, strict=True) if not leak]
         coded = {table.column(name) for name in categories}
         if not self._chosen:
             # Another id is a code and no amount: it groups the nodes, or else says nothing.
-            coded |= {c for c in kept if re.fullmatch(r"(.*[ _-])?id", table.title(c))}
+            coded |= {c for c in kept if re.fullmatch(r"(.*[ _:-])?id", table.title(c)[:80])}
         frame = typed(table, kept, coded).reindex(table.cells.index)
         return frame.set_axis([table.title(column) for column in kept], axis=1).set_axis(self.ids)
 

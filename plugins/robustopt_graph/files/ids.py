@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from robustopt_graph.files.tables import File
+from robustopt_graph.files.content import File
 
 
 def row_ids(source: File, rows: int, nodes: pd.Index) -> pd.Index:

@@ -5,6 +5,8 @@ import re
 
 import pandas as pd
 
+from robustopt_graph.files.names import THING
+from robustopt_graph.files.spelling import among
 from robustopt_graph.files.tables import Table
 
 log = logging.getLogger(__name__)
@@ -14,12 +16,13 @@ _ROLES = re.compile(
     r"|follow|cit(ed|ing)|send|receiv|recipient|neighbo).*|to([ _-].*)?"
 )
 """Words for an edge's end, or for a node of the same kind as the other."""
-_THINGS = re.compile("user|customer|author|item|movie|film|product|book|song|artist|tag|paper")
+_THINGS = re.compile(THING)
 
 
-def end_names(table: Table, ends: list[int], node_kinds: str | None) -> list[pd.Series]:
+def end_names(
+    table: Table, ends: list[int], ids: list[pd.Series], node_kinds: str | None
+) -> list[pd.Series]:
     """Return the ids at both ends. Those of two kinds start with their kind, as in ``user:7``."""
-    ids = [table.text(end, "node") for end in ends]
     kinds = [table.kind(end) for end in ends]
     distinct = all(kinds) and kinds[0] != kinds[1]
     if node_kinds == "two":
@@ -27,7 +30,7 @@ def end_names(table: Table, ends: list[int], node_kinds: str | None) -> list[pd.
         return [f"{kind}:" + names for kind, names in zip(kinds, ids, strict=True)]
     if node_kinds is not None or not distinct or any(map(_ROLES.fullmatch, kinds)):
         return ids
-    shared = ids[0][ids[0].isin(ids[1].unique())]
+    shared = ids[0][among(ids[0], ids[1])]
     if len(shared):
         titles = [table.title(end) for end in ends]
         doubt = (

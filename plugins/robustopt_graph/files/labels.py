@@ -1,5 +1,6 @@
 """Reads the labels of nodes."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,17 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from robustopt_graph.files import arrays
+from robustopt_graph.files import arrays, names
+from robustopt_graph.files.content import File, suffix
+from robustopt_graph.files.headers import headed
+from robustopt_graph.files.keys import key_column, nodes, row_numbers
 from robustopt_graph.files.several import single_labels
-from robustopt_graph.files.tables import File, Table, read_table, suffix
+from robustopt_graph.files.spelling import among, spelled
+from robustopt_graph.files.tables import Table, read_table
+
+log = logging.getLogger(__name__)
+
+_GAPS = ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N", "?"]
 
 
 def read_labels(
@@ -18,26 +27,35 @@ def read_labels(
     columns: Sequence[str] | None = None,
     known: Sequence[Any] = (),
     multi_label: str | None = None,
+    unlabelled: str | None = None,
 ) -> pd.Series:
     """Return each node's label, both as text. The label of an unlabelled node is missing.
 
     Args:
         path: A table, or arrays with a label or a one-hot row for each node.
-        columns: In a table, the column of nodes and that of labels.
-        known: Ids from other files, which tell a header from data.
+        columns: In a table, the column of labels, which that of nodes may precede.
+        known: Ids from other files, which tell a header from data and show the nodes' column.
         multi_label: Of a cell with several labels, keep the ``"first"`` or the ``"whole"``.
+        unlabelled: What stands for no label in a table, besides an empty cell. By default it is
+            ``-1``, and among numbers also ``NA`` and its like.
     """
     if not isinstance(path, Table) and suffix(path) in arrays.SUFFIXES:
         return _from_arrays(arrays.Arrays(path))
     table = path if isinstance(path, Table) else read_table(path)
     if table.cells.shape[1] < 2:
-        raise ValueError(f"{table.path} has one column, where it needs a node and a label.")
-    table = table.headed(1, known, named=not all(map(str.isdigit, columns or ())))
-    chosen = [table.column(name) for name in columns] if columns else _columns(table)
+        raise ValueError(
+            f"{table.path} has one column, where it needs a node and a label. Give --separator."
+        )
+    table = headed(table, 1, known, columns)
+    chosen = [table.column(name) for name in columns or ()]
+    if len(chosen) < 2:
+        key = key_column(table, known, "--label-columns or --support-columns", chosen)
+        chosen = [key, *(chosen or [_label_column(table, key)])]
     if len(set(chosen)) != 2:
         raise ValueError(f"Name two columns for the labels, not {list(columns or ())}.")
-    labels = single_labels(table, table.text(chosen[1]), multi_label)
-    rows = pd.DataFrame({"node": table.nodes(chosen[0], known), "label": labels})
+    ids = nodes(table, chosen[0], known)
+    labels = single_labels(table, _given(table, chosen[1], unlabelled), multi_label)
+    rows = pd.DataFrame({"node": ids, "label": labels})
     given = rows[rows.label != ""].drop_duplicates()
     if (again := given.node.duplicated()).any():
         node, label = given.loc[again.idxmax()]
@@ -51,17 +69,45 @@ def read_labels(
     return given.set_index("node").label.reindex(rows.node.unique()).rename(table.title(chosen[1]))
 
 
-def _columns(table: Table) -> list[int]:
-    others = [c for c in table.cells.columns if c != table.key and c not in table.matching("")]
-    for pattern in "labels?|class", r"(.*[ _-])?(label|class|type|category|group|target|y)":
+def _label_column(table: Table, key: int) -> int:
+    skipped = {key, *row_numbers(table)}
+    every = others = [c for c in table.cells.columns if c not in skipped]
+    for pattern in names.LABEL, r"(.*[ _-])?(label|class|type|category|group|target|y)":
         if len(named := [c for c in table.matching(pattern) if c in others]) == 1:
             others = named
+    if len(others) == 1 < len(every):
+        # Gephi's `Label` is the name that a node is drawn with.
+        labels = table.text(others[0])
+        drawn = labels.is_unique and (len(labels) > 20 or "id" in table.title(key)[:2])
+        drawn &= table.title(others[0]) == "label" and len(labels) > 5
+        others = every if drawn or labels.equals(table.text(key)) else others
     if len(others) != 1:
         raise ValueError(
-            f"{table.path} has the columns {table.names or len(others) + 1}. Say which hold the "
-            "node and the label, as in --label-columns id,type or --label-columns 1,3."
+            f"{table.path} has the columns {(table.names or [])[:30] or table.cells.shape[1]}. "
+            "Say which holds the label, as in --label-columns type, or the node and the label, as "
+            "in --label-columns 1,3. For --support, the option is --support-columns."
         )
-    return [table.key, *others]
+    return others[0]
+
+
+def _given(table: Table, column: int, unlabelled: str | None) -> pd.Series:
+    """Return the labels, with ``""`` for a node that has none."""
+    labels = spelled(table.text(column))
+    if unlabelled is not None:
+        return labels.mask(among(labels, spelled([unlabelled.strip()])), "")
+    gaps, minus = among(labels, _GAPS), among(labels, ["-1", "-1.0"])
+    rest = labels[~gaps & ~minus & (labels != "")].drop_duplicates()
+    if minus.any() and (rest.str.fullmatch(r"\+?1").all() or rest.str.match(r"-\d").any()):
+        raise table.error(
+            labels.index[minus.argmax()],
+            "-1 may be a class here, or mean no label. Give --unlabelled '' to keep it as a "
+            "class, or --unlabelled -1",
+        )
+    missing = minus | (gaps & bool(len(rest) and rest.str.fullmatch(r"-?[\d.]+").all()))
+    if missing.any():
+        message = "%s: %d node(s) with a label such as %r count as unlabelled; see --unlabelled."
+        log.warning(message, table.path, missing.sum(), labels[missing].iloc[0])
+    return labels.mask(missing, "")
 
 
 def _from_arrays(found: arrays.Arrays) -> pd.Series:
@@ -72,8 +118,8 @@ def _from_arrays(found: arrays.Arrays) -> pd.Series:
         if counts.max() > 1:
             raise ValueError(f"{found.path}, row {counts.argmax()}: a node has several labels.")
         array = np.where(counts, members @ np.arange(array.shape[1]), -1)
-    labels, ids = pd.Series(array.ravel()).convert_dtypes(), found.ids()
+    labels, ids = spelled(array.ravel()), found.ids()
     if ids is not None and len(ids) != len(labels):
         raise ValueError(f"{found.path} has {len(ids)} ids for {len(labels)} labels.")
-    labels = labels.astype("string").mask(labels.isin([-1, ""]))
+    labels = labels.astype("string").mask(among(labels, ["-1", "-1.0", ""]))
     return labels if ids is None else labels.set_axis(ids)

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from robustopt_graph.files.content import File
 from robustopt_graph.files.edges import read_edges
 from robustopt_graph.files.features import Columns, Sources, joined, listed, open_features
 from robustopt_graph.files.ids import in_order, matched
 from robustopt_graph.files.labels import read_labels
-from robustopt_graph.files.tables import File, Table, opened
+from robustopt_graph.files.tables import Table, opened
 from robustopt_graph.graph import Graph
 
 log = logging.getLogger(__name__)
@@ -30,11 +32,14 @@ def read_graph(
     categories: Sequence[str] | None = None,
     label_columns: Sequence[str] | None = None,
     multi_label: str | None = None,
+    unlabelled: str | None = None,
     support: File | None = None,
     support_columns: Sequence[str] | None = None,
     known: Sequence[Any] = (),
 ) -> Graph:
     """Read a graph from files. Ids and labels are text, and what does not match is logged.
+
+    Where a table's header or separator is in doubt, give its path through `table_file`.
 
     Args:
         edges: An edge list, an adjacency list or arrays.
@@ -48,8 +53,9 @@ def read_graph(
             with their kind, as in ``user:7``; ``"one"`` if they only seem to be.
         feature_columns: The column of ids, then any others to keep; or such a list for each file.
         categories: Columns of features that are categories, even if they look like numbers.
-        label_columns: The column of nodes and that of labels.
+        label_columns: The column of labels, which that of nodes may precede.
         multi_label: Of a cell with several labels, keep the ``"first"`` or the ``"whole"``.
+        unlabelled: What stands for no label in a table, besides an empty cell; by default, -1.
         support: Examples of new classes. They stay out of the graph, and out of its features.
         support_columns: Their column of nodes and that of labels.
         known: Ids from other files, which tell a header from data.
@@ -67,17 +73,16 @@ def read_graph(
         _report(file.path, "are in no edge, and count as isolated", file.ids.difference(linked))
         _report(file.path, "of the graph have no features", linked.difference(file.ids))
     ids, given, matrix, names = in_order(ids), [], None, None
+    read = partial(read_labels, known=ids, multi_label=multi_label, unlabelled=unlabelled)
     if labels is not None and label_source is not None:
-        found = read_labels(label_source, columns=label_columns, known=ids, multi_label=multi_label)
+        found = read(label_source, columns=label_columns)
         by_row = isinstance(found.index, pd.RangeIndex)
         found.index = matched(labels, None if by_row else found.index, len(found), ids)
         _report(labels, "are not in the graph, and are left out", found.index.difference(ids))
         given.append(found)
     if files:
         if support is not None:
-            given.append(
-                read_labels(support, columns=support_columns, known=ids, multi_label=multi_label)
-            )
+            given.append(read(support, columns=support_columns))
         _, matrix, names = joined(files, ids, categories, given)
     graph = Graph.of(ids.get_indexer(linked)[pairs], ids, matrix, weights)
     graph = replace(graph, feature_names=names)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from robustopt_graph.files.tables import Table
 
-_LIST = r"""\s*[|;,]\s*|['"]\s+['"]"""
-_PHRASE = r"\s*[/+\s]\s*"
+_LIST = r"""[|;,]|['"]\s+['"]"""
+_PHRASE = r"[/+\s]"
 
 
 def single_labels(table: Table, labels: pd.Series, multi_label: str | None) -> pd.Series:
@@ -42,5 +42,5 @@ def single_labels(table: Table, labels: pd.Series, multi_label: str | None) -> p
 
 def _split(cell: str, marks: str) -> list[str]:
     listed = cell[:1] + cell[-1:] in ("[]", "{}")
-    parts = re.split(marks, cell[1:-1] if listed else cell)
+    parts = map(str.strip, re.split(marks, cell[1:-1] if listed else cell))
     return [name for part in parts if (name := part.strip("'\" ") if listed else part)]

@@ -9,7 +9,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 import robustopt as ro
-from robustopt_graph.files.tables import File
+from robustopt_graph.files.content import File
+
+_HEADER_BYTES = 90_000_000
+"""safetensors allows a header of 100 MB. Larger metadata, such as many ids, becomes an array."""
+_METADATA = "__json__"
 
 
 def save_arrays(
@@ -17,6 +21,8 @@ def save_arrays(
 ) -> None:
     """Write arrays and JSON metadata under a format version. An old file is replaced at once."""
     header = {"kind": kind, "format": str(version), "metadata": json.dumps(metadata)}
+    if len(json.dumps(header)) > _HEADER_BYTES:
+        arrays = {**arrays, _METADATA: np.frombuffer(header.pop("metadata").encode(), np.uint8)}
     with ro.atomic_write(path) as draft:
         draft.write_bytes(save({k: np.array(v, order="C") for k, v in arrays.items()}, header))
 
@@ -33,4 +39,5 @@ def load_arrays(path: File, kind: str, version: int) -> tuple[dict[str, np.ndarr
         raise ValueError(f"{path} holds {header.get('kind', 'foreign tensors')}, not a {kind}.")
     if int(header["format"]) > version:
         raise ValueError(f"{path} has format {header['format']}, which needs a newer robustopt.")
-    return arrays, json.loads(header["metadata"])
+    text = arrays.pop(_METADATA).tobytes() if _METADATA in arrays else header["metadata"]
+    return arrays, json.loads(text)

@@ -9,8 +9,12 @@ import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph.files import arrays
-from robustopt_graph.files.cells import has_decimal_comma, numbers
-from robustopt_graph.files.tables import File, Table, read_table, read_text, suffix
+from robustopt_graph.files.cells import has_decimal_comma, numbers, plain_numbers
+from robustopt_graph.files.content import File, read_unicode, suffix
+from robustopt_graph.files.headers import headed
+from robustopt_graph.files.keys import key_column, nodes, row_numbers
+from robustopt_graph.files.spelling import spelled_index
+from robustopt_graph.files.tables import Table, read_table
 from robustopt_graph.graph import Matrix
 
 
@@ -56,13 +60,16 @@ def keyed(
     table: Table, columns: Sequence[str] | None, known: Sequence[Any]
 ) -> tuple[Table, pd.Index, list[int]]:
     """Return a table without its header, the id of each row, and the other columns to keep."""
-    table = table.headed(1, known, named=not all(map(str.isdigit, columns or ())))
-    key, *kept = [table.column(name) for name in columns] if columns else [table.key]
-    unnamed = table.matching("")
+    table = headed(table, 1, known, columns)
+    chosen = [table.column(name) for name in columns or ()]
+    key, *kept = chosen or [key_column(table, known, "--feature-columns")]
+    unnamed = set(row_numbers(table)) - set(table.matching("x"))
     kept = list(dict.fromkeys(kept)) or [c for c in table.cells if c != key and c not in unnamed]
     if not kept or table.cells.empty:
-        raise ValueError(f"{table.path} needs rows that hold an id and then values.")
-    ids = table.nodes(key, known)
+        raise ValueError(
+            f"{table.path} needs rows that hold an id and then values. Give --separator."
+        )
+    ids = nodes(table, key, known)
     if (again := ids.duplicated()).any():
         name = ids[again.idxmax()]
         raise table.error(again.idxmax(), f"{name!r} is also in line {(ids == name).idxmax()}")
@@ -75,15 +82,20 @@ def _from_table(table: Table, columns: Sequence[str] | None, known: Sequence[Any
         has_decimal_comma(table, kept),
         "Mend it, or list the others in --feature-columns",
     )
-    matrix = np.stack([numbers(table, column, comma, remedy) for column in kept], axis=1)
+    plain = plain_numbers(table, [] if comma else kept).reindex(columns=kept)
+    matrix = plain.to_numpy(float, copy=True)
+    for place in np.flatnonzero(np.isnan(matrix).any(axis=0)):
+        matrix[:, place] = numbers(table, kept[place], comma, remedy)
     return Vectors(ids, matrix, None if table.names is None else pd.Index(table.names)[kept])
 
 
 def _from_json(path: File) -> Vectors:
     try:
-        pairs = json.loads(read_text(path), object_pairs_hook=tuple)
+        pairs = json.loads(read_unicode(path), object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: {error.msg}; it is not JSON.") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to list feature ids.") from None
     if not isinstance(pairs, tuple) or not pairs:
         raise ValueError(f'{path} must map each node to its feature ids, as in {{"a": [0, 5]}}.')
     for node, items in pairs:
@@ -92,7 +104,7 @@ def _from_json(path: File) -> Vectors:
                 f"{path}, node {node!r}: feature ids are a list of integers or text. "
                 "Give real values as a table or as .npy."
             )
-    ids = pd.Index([node for node, _ in pairs], dtype=str)
+    ids = spelled_index([node for node, _ in pairs])
     if ids.has_duplicates:
         raise ValueError(f"{path} lists node {ids[ids.duplicated()][0]!r} twice.")
     items = pd.Series([str(item) for _, items in pairs for item in items], dtype=str)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import robustopt as ro
-from robustopt_graph import Vectors, read_bytes, read_text, read_vectors, suffix, write_table
+from robustopt_graph import Vectors, read_bytes, read_unicode, read_vectors, suffix, write_table
 from robustopt_tail.files import word2vec
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,17 @@ def read_embeddings(
         columns: In a table, the column of ids, then any others to keep; by default, all.
         known: The graph's ids, which tell a table's header from its data.
     """
-    path = Path(path)
     kind = suffix(path)
     if kind == ".bin":
         return word2vec.from_binary(read_bytes(path), path)
-    if kind not in (*_PACKED, ".mat") and word2vec.has_header(text := read_text(path)):
-        return word2vec.from_text(text, path)
+    # A stated header or separator says that rows without a count above them are a table.
+    table = any(getattr(path, key, None) is not None for key in ("header", "separator"))
+    if kind not in (*_PACKED, ".mat"):
+        text = read_unicode(path, errors="replace")
+        bare = not (table or columns or kind in _DELIMITED) and word2vec.is_bare(text)
+        if bare or word2vec.has_header(text):
+            text = read_unicode(path) if "\ufffd" in text else text
+            return word2vec.from_text(text, path, bare)
     ids, matrix, names = read_vectors(path, columns=columns, known=known)
     if not isinstance(matrix, np.ndarray):
         raise ValueError(f"{path} holds sparse features. Embeddings are dense rows of numbers.")
@@ -91,5 +96,11 @@ def checked_kind(path: Path, ids: pd.Index) -> str:
         raise ValueError(
             f"{path}: .npy holds no ids, and these do not count the rows from 0 or 1 in order. "
             "Write .npz, which keeps them."
+        )
+    lengths = ids.str.len().to_numpy()
+    if kind == ".npz" and len(ids) * lengths.max(initial=0) > 20 * lengths.sum() + 1e7:
+        raise ValueError(
+            f"{path}: .npz pads every id to the longest, which has {lengths.max()} characters. "
+            "Write .parquet or .csv."
         )
     return kind
