@@ -1,6 +1,8 @@
 """Named graphs, from the folder that ``ROBUSTOPT_DATA`` names or from the user's cache."""
 
 import os
+import shutil
+import tempfile
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -92,6 +94,9 @@ def load_dataset(name: str) -> Data:
             data = _download(*download, Path(platformdirs.user_cache_dir("robustopt"), name))
         except Exception as error:
             raise FileNotFoundError(f"{name} could not be downloaded ({error}). {remedy}") from None
+    if download is not None and download[0] is datasets.Planetoid:
+        # torch-geometric fills the gaps among the test nodes with rows of zeros, in class 0.
+        data.y = data.y.where(data.x.any(1), -1)
     return Data(x=data.x, edge_index=data.edge_index, y=data.y)
 
 
@@ -114,4 +119,10 @@ def _download(dataset: Any, name: str, cache: Path) -> Data:
         # torch-geometric's own download waits minutes for a host that does not answer.
         host = urllib.parse.urljoin(dataset.url, "/")
         urllib.request.urlopen(urllib.request.Request(host, method="HEAD"), timeout=5).close()
+        # It would also take half a file for a whole one ever after.
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache.parent, prefix=".partial-") as folder:
+            dataset(str(draft := Path(folder, "data")), name)
+            shutil.rmtree(cache, ignore_errors=True)
+            draft.rename(cache)
     return dataset(str(cache), name)[0]
