@@ -63,6 +63,7 @@ def test_row_numbers_are_not_ids(tmp_path, suffix, name):
         "a,7\nb,3\na,9\n",
         "0,1\n7,a\n3,b\n9,a\n",
         "node,label\n7.0,a\n3.0,b\n9.0,a\n",
+        "node,label\n\uff17,a\n3,b\n9,a\n",
         "```csv\nnode,label\n7,a\n3,b\n9,a\n```\n",
         "| node | label |\n|---:|:---|\n| 7 | a |\n| 3 | b |\n| 9 | a |\n",
     ],
@@ -270,3 +271,34 @@ def test_what_pandas_writes_reads_back(tmp_path_factory, ids, spelling, order, i
     )
     known = [spelling.format(n) for n in range(31)]
     assert rg.read_labels(path, known=known).to_dict() == labels
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "user1,user2\nuser2,user3\nuser3,user4\n",
+        "node7 node8\nnode1 node2\nnode3 node4\n",
+        "user1,user2\n1,2\n2,3\n3,4\n",
+        "u,v\nann,bob\nbob,cy\ncy,di\n",
+    ],
+)
+def test_ids_that_look_like_headings_are_told_by_the_rows_below(file, content):
+    assert len(pairs(rg.read_graph(file(content)))) == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("New York Boston\nBoston Paris\nParis Rome\n", "line 1: it has 3"),
+        ("from,to\n" + "1,2\n" * 5 + "from,to\n3,4\n", "--header"),
+        ("".join(f"{n},{n + 5}\n" for n in range(12)) + "3,NA\n", "line 13.*missing"),
+    ],
+    ids=["spaced", "joined", "gap"],
+)
+def test_a_row_that_is_no_edge_is_refused(file, content, message):
+    with pytest.raises(ValueError, match=message):
+        rg.read_graph(file(content))
+
+
+def test_features_that_count_from_zero_are_no_header(file):
+    assert rg.read_features(file("0,1,2,3\n1,3,4,5\n"), NODES).ids.tolist() == ["0", "1"]

@@ -109,6 +109,12 @@ def _from_table(
     codes, ids = pd.factorize(
         pd.concat(end_names(table, ends, both, node_kinds)).sort_index(kind="stable")
     )
+    gaps = ids.isin(["NA", "NaN", "nan", "NULL", "None", "\\N"])
+    if gaps.any() and len(ids) > 10 and ids[~gaps].str.isdigit().all():
+        line = rows[gaps[codes].argmax() // 2]
+        raise table.error(
+            line, f"among numbers, {ids[gaps][0]!r} is a missing node. Delete the row"
+        )
     return codes.reshape(-1, 2).T, ids, weights
 
 

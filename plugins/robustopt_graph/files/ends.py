@@ -47,11 +47,11 @@ def end_columns(table: Table, taken: list[int]) -> list[int]:
         for a, b in combinations(left, 2)
     }
     first, best = (left[0], left[1]), max(shared, key=shared.__getitem__)
-    counted = is_counter(ids[left[0]]) and shared[left[1], left[2]] > 0
+    counted = is_counter(ids[left[0]]) and shared[left[1], left[2]] >= max(shared[first], 0.1)
     doubtful = counted or (shared[best] > 0.3 and shared[best] > 2 * shared[first])
     if (doubtful and len(top.cells) >= 4) or len(likely) > 2:
         raise ValueError(
-            f"{table.path} has the columns {(table.names or [])[:_COLUMNS] or len(ids)}. Say which "
+            f"{table.path} has {table.cells.shape[1]} columns. Say which "
             f"two hold an edge's ends, as in --edge-columns {left[1] + 1},{left[2] + 1}."
         )
     return list(first)

@@ -44,7 +44,7 @@ def read_features(
         labels: Labels by node, as `read_labels` returns them. Their columns are left out.
     """
     found = open_features(files, pd.Index(nodes).astype(str), columns)
-    ids = in_order(pd.Index([], dtype=str).append([file.ids for file in found]).unique())
+    ids = in_order(found[0].ids.append([file.ids for file in found[1:]]).unique())
     return joined(found, ids, categories, labels)
 
 

@@ -45,7 +45,16 @@ def headed(
             f"{[cell[:40] for cell in first[:4]]} may be a header or data. Give --header "
             f"{name}=yes or --header {name}=no",
         )
-    return replace(table, cells=body, names=list(map(name_of, first))) if found else table
+    if not found:
+        return table
+    # Files that were joined end to end repeat their header.
+    again = body[body[0] == table.cells.iloc[0, 0]]
+    lines = again.index[(again.to_numpy() == table.cells.iloc[0].to_numpy()).all(axis=1)]
+    if len(lines) and stated(table.path).header is not None:
+        body = body.drop(lines)
+    elif len(lines):
+        raise table.error(lines[0], "it repeats the header. Delete it, or give --header yes")
+    return replace(table, cells=body, names=list(map(name_of, first)))
 
 
 def refuse_strays(table: Table, columns: Sequence[pd.Series], known: Sequence[Any]) -> None:
@@ -86,18 +95,24 @@ def _is_header(first: list[str], body: Table, keys: int, known: Sequence[Any]) -
     if len(first) > 1 and len(body.cells) and first == [str(n) for n in range(len(first))]:
         return _is_pandas_header(body, below, keys, known)
     headings = [is_heading(cell) for cell in first[:_WIDEST]]
-    if (not first[0] and keys < len(first)) or (len(first) > 1 and all(headings[:2])):
+    if not first[0] and keys < len(first):
         return True
     ends = map(body.text, body.cells.columns[:keys] if keys > 1 else ())
-    if among(first[:keys], known).any() or any(among(end, first[:keys]).any() for end in ends):
-        return False
+    recurs = any(among(end, first[:keys]).any() for end in ends)
     shapes = [_shapes(column) for column in below]
     alike = [bool(c) and _shape(c) in {"0", *s} for c, s in zip(first, shapes, strict=False)]
+    # `user1,user2` heads a table of numbers, and is an edge above `user2,user3`.
+    if len(first) > 1 and all(headings[:2]) and not (alike[0] and "0" in _shape(first[0])):
+        return None if recurs else True
+    if recurs or among(first[:keys], known).any():
+        return False
     if any(headings[:2]) and not (alike[0] or (keys > 1 and alike[1])):
         return True
     if any(alike[:3]):
         return False
     if any(headings) or any(map(_breaks, first, shapes)):
+        return True
+    if len(first) > 1 and all(len(c) == 1 for c in first[:2]) and (below[0].str.len() > 1).any():
         return True
     # Neither a node of the graph, nor one of the categories that repeat below it.
     if keys == 1 and len(known) and any(column.duplicated().any() for column in below[1:]):
@@ -110,15 +125,16 @@ def _is_pandas_header(
 ) -> bool | None:
     """``0,1`` is what pandas calls unnamed columns, and also the commonest first edge."""
     whole = [spelled(column).str.fullmatch(r"-?\d+").any() for column in below]
-    if len(below) > 3 or not all(whole):
+    starts, ends = (spelled(body.cells[column]) for column in (0, 1))
+    if not all(whole):
+        return True
+    if keys == 1 and ((starts == "0").any() or (len(known) and not among(["0"], known).any())):
         return True
     if suffix(body.path) not in (".csv", ".tsv", ".xlsx"):
         return False
-    starts, ends = (spelled(body.cells[column]) for column in (0, 1))
     if keys == 1:
-        if (starts == "0").any() or (len(known) and not among(["0"], known).any()):
-            return True
-        return False if starts.iloc[0] == "1" or len(starts) + 1 == len(known) else None
+        follows = starts.iloc[0] == "1" and (len(known) or len(below) < 4)
+        return False if follows or len(starts) + 1 == len(known) else None
     if ((starts == "0") & (ends == "1")).any() and len(below) == 2:
         return True
     mirrored = ((starts == "1") & (ends == "0")).any()

@@ -82,8 +82,9 @@ def _label_column(table: Table, key: int) -> int:
         drawn &= table.title(others[0]) == "label" and len(labels) > 5
         others = every if drawn or labels.equals(table.text(key)) else others
     if len(others) != 1:
+        found = table.names[:30] if table.names else f"1 to {table.cells.shape[1]}"
         raise ValueError(
-            f"{table.path} has the columns {(table.names or [])[:30] or table.cells.shape[1]}. "
+            f"{table.path} has the columns {found}. "
             "Say which holds the label, as in --label-columns type, or the node and the label, as "
             "in --label-columns 1,3. For --support, the option is --support-columns."
         )

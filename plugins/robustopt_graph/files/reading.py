@@ -63,7 +63,7 @@ def read_graph(
     sources = [s if isinstance(s, pd.DataFrame | Table) else opened(s) for s in listed(features)]
     label_source = None if labels is None else opened(labels)
     named = [s.text(0).iloc[1:] for s in (*sources, label_source) if isinstance(s, Table)]
-    known = pd.concat([pd.Series(known, dtype=str), *named])
+    known = pd.concat([pd.Series(known, dtype="string[pyarrow]"), *named])
     pairs, linked, weights = read_edges(
         edges, edge_columns, edge_format, known, edge_weights, node_kinds
     )

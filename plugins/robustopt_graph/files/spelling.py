@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 _WHOLE = r"-?((0|[1-9]\d{0,30})\.0+|\d(\.\d{1,30})?(e\+\d\d|E\+0\d))"
 """How pandas, NumPy, R and spreadsheets write a whole number that they hold as a float."""
+_FULL_WIDTH = "[\uff10-\uff19]+"
 _FRACTION = r"-?\d+\.\d*[1-9]\d*"
 
 
@@ -30,6 +31,8 @@ def spelled(values: Any, known: Any = ()) -> pd.Series:
     Beside ``2.1``, or where ``known`` has it, ``2.0`` is a name and stays.
     """
     text = as_text(values, " \t\r\n")
+    if (wide := text.str.fullmatch(_FULL_WIDTH)).any():
+        text = text.mask(wide, text[wide].str.normalize("NFKC").astype(text.dtype))
     whole = text.str.fullmatch(_WHOLE).to_numpy(bool)
     if not whole.any() or text.str.fullmatch(_FRACTION).any():
         return text

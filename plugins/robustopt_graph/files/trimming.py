@@ -1,6 +1,7 @@
 """Finds the table among a file's rows: below any titles, and without empty rows and columns."""
 
 import logging
+import re
 from collections import Counter
 
 import numpy as np
@@ -37,13 +38,17 @@ def trimmed(frame: pd.DataFrame, path: File, quoted: bool = False) -> pd.DataFra
     if start:
         # A short or long first row of data is no title.
         ids = set(cells[start:, : min(width, 2)].ravel()) - {""}
+        headed = any(map(is_heading, cells[start, :2]))
         for row in range(start):
-            first, shared = cells[row, 0], sum(cell in ids for cell in cells[row])
-            ragged[row] = first in ids or first.isdigit() or 2 * shared > widths[row]
+            first, shared = cells[row, 0], [cell for cell in cells[row] if cell in ids]
+            named = not headed and not all(cell.isdigit() or len(cell) < 3 for cell in shared)
+            ragged[row] = first in ids or first.isdigit() or named or 2 * len(shared) > widths[row]
     kept = np.arange(len(cells)) >= start
     for row in np.flatnonzero(ragged | (kept & (widths != width))).tolist():
         if cells[row, 0].startswith(("#", "%")):
             kept[row] = False
+        elif ragged[row] and widths[row] == width:
+            raise ValueError(f"{path}, line {lines[start]}: a header stands below data. Move it.")
         elif ragged[row]:
             raise ValueError(
                 f"{path}, line {lines[row]}: it has {widths[row]} cell(s) where the table has "
@@ -86,7 +91,8 @@ def _start(cells: np.ndarray, widths: np.ndarray) -> int:
     # A title may have as many words as the table has columns.
     for row in range(start + 1, min(start + 4, len(cells))):
         names = cells[row, : min(usual, 2)]
-        if all(map(is_heading, names)) and np.isin(cells[:, 0], names).sum() == 1:
+        numbered = re.sub(r"\d", "", names[0]) == re.sub(r"\d", "", cells[row - 1, 0])
+        if all(map(is_heading, names)) and not numbered and np.isin(cells[:, 0], names).sum() == 1:
             start = row
     # A header may name columns that most rows leave empty.
     headed = any(map(is_heading, cells[start, :2]))
