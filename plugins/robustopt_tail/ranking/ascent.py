@@ -23,7 +23,7 @@ _LENGTHS, _ODD_LENGTHS = (0.45, 0.25, 0.15, 0.15), (0.6, 0.0, 0.4)
 
 _TEMPERATURE, _STEPS, _RATE, _MOMENTUM = 0.17, 16, 0.6, 0.7
 _NEWCOMER_STEPS = 24
-_RIVALS, _AT_ONCE, _MOST_WORK = 512, 8192, 5 * 10**7
+_RIVALS, _AT_ONCE, _MOST_WORK = 512, 8192, 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +56,15 @@ class Ranking:
         keys, walk = unit(problem.x) * scale, neighbours.averaging(problem.links)
         chances, first_step = _ODD_LENGTHS if sides.any() else _LENGTHS, walk[tails]
         # On a dense graph the walks cost most and change least, so they are redone less often.
-        every = min(2 + _STEPS * walk.nnz // _MOST_WORK, _STEPS // 2)
-        pull = first_step @ keys
+        every = 2 + _STEPS * walk.nnz // _MOST_WORK
+        pull, ends = first_step @ keys, keys
 
         def attraction(step: int, z: np.ndarray) -> np.ndarray:
-            nonlocal pull
+            nonlocal pull, ends
             keys[tails] = z * scale[tails]
             if step % every == 0:
-                pull = first_step @ _ends(walk, keys, chances)
+                ends = _ends(walk, keys, chances)
+                pull = first_step @ ends
             return pull
 
         # A node is no rival of itself, nor of its own side.
@@ -72,7 +73,7 @@ class Ranking:
         z = _ascend(start, attraction, keys, groups, groups[tails], _TEMPERATURE, _STEPS, rng)
         keys[tails] = z * scale[tails]
         length = float(np.median(size[tails] if len(tails) else size))
-        return cls(keys, _ends(walk, keys, chances), sides, length), z
+        return cls(keys, ends, sides, length), z
 
     def newcomer(self, row: sp.csr_array) -> np.ndarray:
         """Return the direction for a row of links."""

@@ -27,6 +27,8 @@ _MIXES = {
 """The weights of three directions: the tail's own, its neighbours' mean, and the turned one."""
 
 _REMEMBERED, _FEWEST_LINKS, _SAMPLE = 0.45, 50, 1000
+_MOST_PAIRS = 5 * 10**7
+"""Queries times nodes in the scoring of one candidate."""
 
 
 def candidate(name: str, problem: Problem, turned: np.ndarray, promises: Promises) -> np.ndarray:
@@ -65,6 +67,8 @@ def choose(
         return USUAL, 0
     if len(held.queries) < _FEWEST_LINKS:
         return USUAL, 0
+    some = slice(max(_MOST_PAIRS // len(problem.x), _SAMPLE // 2))
+    held = HeldOutLinks(held.graph, held.queries[some], held.answers[some], held.rivals[:, some])
     rest = replace(problem, links=held.graph.adjacency)
     turned, names = Ranking.fit(rest, similarity, rng)[1], [UNTOUCHED, MEAN, *_MIXES]
     scores = pd.DataFrame(
