@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar, Protocol, runtime_checkable
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 from robustopt.extension.settings import Settings
 
 
+@runtime_checkable
 class Adversary(Protocol):
     """Any callable that returns a shift for the samples ``x``, ``[*tasks, samples, features]``.
 
