@@ -36,7 +36,9 @@ def load(name: str) -> tuple[rg.Graph, np.ndarray]:
     elif name in ARRAYS:
         graph = rg.read_graph(*[next(folder.glob("*.npz"))] * 3)
     else:
-        texts, groups = (rg.read_text(folder / f).splitlines() for f in ("data.txt", "group.txt"))
+        texts, groups = (
+            rg.files.read_text(folder / f).splitlines() for f in ("data.txt", "group.txt")
+        )
         graph = rg.read_graph(folder / "graph.txt", pd.DataFrame({"text": texts}))
         graph = graph.labelled(groups[int(node)].strip() or None for node in graph.ids)
     return graph, graph.y[:, None] == np.arange(len(graph.classes))

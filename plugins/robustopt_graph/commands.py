@@ -14,6 +14,7 @@ from robustopt_graph.options import (
     edge_options,
     feature_options,
     node_options,
+    refuse_overwriting,
 )
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -41,12 +42,12 @@ def classify(out: Path, as_json: bool, **options: Any) -> None:
         raise click.UsageError("Give --labels, --support or both.")
     if options["with_known"] and (options["labels"] is None or options["support"] is None):
         raise click.UsageError("--with-known needs both --labels and --support.")
-    _refuse_overwriting(out, options)
+    refuse_overwriting(options, out)
     _check_suffix(out)
     from robustopt_graph.fewshot.labelling import classify
 
     table, estimate = classify(**options)
-    graph.write_table(table, out)
+    graph.files.write_table(table, out)
     if as_json:
         click.echo(json.dumps({"nodes": len(table), "estimate": estimate and estimate._asdict()}))
         return
@@ -70,12 +71,12 @@ def search(out: Path, as_json: bool, **options: Any) -> None:
     """Rank a graph's nodes by their likeness to a few examples."""
     if not options["example"] and options["examples"] is None:
         raise click.UsageError("Give --example or --examples.")
-    _refuse_overwriting(out, options)
+    refuse_overwriting(options, out)
     _check_suffix(out)
     from robustopt_graph.fewshot.labelling import search
 
     table = search(**options)
-    graph.write_table(table, out)
+    graph.files.write_table(table, out)
     summary = f"Wrote {len(table)} node(s) to {out}, best first."
     click.echo(json.dumps({"nodes": len(table)}) if as_json else summary)
 
@@ -103,7 +104,7 @@ def evaluate(config: Path | None, plot: Path | None, as_json: bool, **options: A
     if [config, options["dataset"], options["edges"]].count(None) != 2:
         raise click.UsageError("Give one of CONFIG, --dataset and --edges.")
     if plot is not None:
-        _refuse_overwriting(plot, {**options, "config": config})
+        refuse_overwriting({**options, "config": config}, plot)
     attacks = {key: options.pop(key) for key in ("robustness", "edge_attack")}
     if config is None:
         report = _default_model(**options, **attacks)
@@ -146,10 +147,3 @@ def _configured(config: Any, robustness: bool, edge_attack: bool) -> Any:
     settings = config.model_dump(include={"episodes", "seed", "device", "output"})
     data = ro.build("datasets", config.dataset)
     return graph.evaluate(data, *parts, robustness=robustness, edge_attack=edge_attack, **settings)
-
-
-def _refuse_overwriting(out: Path, options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        paths = value if isinstance(value, tuple) else [value]
-        if out.exists() and any(isinstance(path, Path) and out.samefile(path) for path in paths):
-            raise click.UsageError(f"{out} is the file of {name}. Write to another.")

@@ -1,6 +1,5 @@
 """Named graphs, from the folder that ``ROBUSTOPT_DATA`` names or from the user's cache."""
 
-import os
 import shutil
 import tempfile
 import urllib.parse
@@ -18,6 +17,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
 import robustopt as ro
+from robustopt_graph.files.places import data_path
 from robustopt_graph.files.reading import read_graph
 
 
@@ -79,21 +79,18 @@ def load_dataset(name: str) -> Data:
     if name not in NAMED:
         raise ValueError(f"No dataset is named {name!r}. {ro.hint(name, [*NAMED, 'digits'])}")
     place, read, download = NAMED[name]
-    root = os.environ.get("ROBUSTOPT_DATA")
-    if root and Path(root, place).exists():
-        data = read(Path(root, place))
-    else:
-        found = f"{root} does not" if root else "it is not set"
-        remedy = (
-            f"Set ROBUSTOPT_DATA to a folder that holds {place} ({found}). "
-            "The dataset `digits` needs neither a folder nor a network."
-        )
+    try:
+        path = data_path(place)
+    except FileNotFoundError as missing:
+        remedy = f"{missing} The dataset `digits` needs neither a folder nor a network."
         if download is None:
-            raise FileNotFoundError(f"{name} has no download. {remedy}")
+            raise FileNotFoundError(f"{name} has no download. {remedy}") from None
         try:
             data = _download(*download, Path(platformdirs.user_cache_dir("robustopt"), name))
         except Exception as error:
             raise FileNotFoundError(f"{name} could not be downloaded ({error}). {remedy}") from None
+    else:
+        data = read(path)
     if download is not None and download[0] is datasets.Planetoid:
         # torch-geometric fills the gaps among the test nodes with rows of zeros, in class 0.
         data.y = data.y.where(data.x.any(1), -1)

@@ -154,3 +154,17 @@ def _with(command: Callable[..., Any], *options: Any) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def refuse_overwriting(inputs: dict[str, Any], *outputs: Path | None) -> None:
+    """Stop a command whose output is one of its inputs, under any name, or another output."""
+    written = [path for path in outputs if path is not None]
+    if len({path.resolve() for path in written}) < len(written):
+        raise click.UsageError("Each output needs a file that is no other option's.")
+    for name, value in inputs.items():
+        for path in value if isinstance(value, tuple) else [value]:
+            for out in written:
+                if isinstance(path, Path) and out.exists() and out.samefile(path):
+                    raise click.UsageError(
+                        f"{out} is the file of {name}. Write to one that is no other option's."
+                    )

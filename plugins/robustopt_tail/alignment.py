@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robustopt_graph import Vectors, as_graph, row_ids
+from robustopt_graph import Vectors, as_graph, files
 from robustopt_tail import neighbours
 from robustopt_tail.problem import Problem
 
@@ -154,17 +154,10 @@ def _by_position(nodes: pd.Index, matrix: np.ndarray) -> pd.Index:
 
 def _ids(vectors: Vectors, nodes: pd.Index) -> pd.Index:
     count = len(vectors.matrix)
-    if vectors.ids is None:
-        return row_ids("The matrix of vectors", count, nodes)
-    ids = _distinct(pd.Index(vectors.ids).map(str))
-    if len(ids) != count:
+    ids = None if vectors.ids is None else _distinct(pd.Index(vectors.ids).map(str))
+    if ids is not None and len(ids) != count:
         raise ValueError(f"There are {len(ids)} ids for {count} vectors.")
-    if 2 * (shared := ids.isin(nodes)).sum() < max(min(len(ids), len(nodes)), 1):
-        raise ValueError(
-            f"Only {shared.sum()} of the {count} vectors' ids are in the graph. They look like "
-            f"{ids[~shared][:3].tolist()}, and the graph's like {nodes[:3].tolist()}."
-        )
-    return ids
+    return files.matched("The matrix of vectors", ids, count, nodes)
 
 
 def _distinct(ids: pd.Index) -> pd.Index:

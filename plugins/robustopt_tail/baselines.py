@@ -14,6 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.special import expit
 
 import robustopt as ro
+from robustopt_graph import as_graph, smoothing_matrix
 from robustopt_tail import neighbours
 from robustopt_tail.meta_tail2vec.regressor import TailRegressor
 from robustopt_tail.problem import Problem
@@ -66,10 +67,9 @@ class PageRank(ro.Settings):
 
     def __call__(self, problem: Problem, seed: int = 0) -> np.ndarray:
         standard, centre, radius = problem.standardised()
-        scale, z = (problem.degree[:, None] + 1).astype(np.float32) ** -0.5, standard.x
+        step, z = smoothing_matrix(as_graph(problem.links)), standard.x
         for _ in range(self.sweeps):
-            spread = scale * (problem.links @ (scale * z) + scale * z)
-            z = self.restart * standard.x + (1 - self.restart) * spread
+            z = self.restart * standard.x + (1 - self.restart) * (step @ z)
         return centre + radius * F.normalize(torch.from_numpy(z[problem.tails])).numpy()
 
 

@@ -9,6 +9,7 @@ import click
 import robustopt as ro
 import robustopt_graph
 import robustopt_tail as tail
+from robustopt_graph import options
 
 BASES = {
     "deepwalk": "DeepWalk",
@@ -24,16 +25,16 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command(cls=ro.Command, context_settings={"show_default": True})
-@robustopt_graph.edge_options
+@options.edge_options
 @click.option(
     "--embeddings",
     type=_INPUT,
     help="word2vec text or .bin, .npy, .npz or a table.",
 )
-@robustopt_graph.columns_option(
+@options.columns_option(
     "--embedding-columns", "In a table of embeddings, the column of ids, then any others to keep."
 )
-@robustopt_graph.feature_options
+@options.feature_options
 @click.option(
     "--base",
     type=click.Choice(list(BASES)),
@@ -55,7 +56,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 )
 @click.option("--report", is_flag=True, help="Score before and after, beside the neighbour mean.")
 @click.option("--labels", type=_INPUT, help="Known labels, which only the report reads.")
-@robustopt_graph.columns_option("--label-columns", "The column of nodes and that of labels.")
+@options.columns_option("--label-columns", "The column of nodes and that of labels.")
 @click.option("--method", type=click.Choice(["default", "meta-tail2vec"]), default="default")
 @click.option("--save", type=_OUTPUT, help="Also save the refiner, to embed newcomers later.")
 @click.option("--seed", type=click.IntRange(0), default=0)
@@ -91,10 +92,8 @@ def refine(
     if feature_columns and not features:
         # Without features, the option can only mean the table of embeddings.
         embedding_columns, feature_columns = embedding_columns or feature_columns[-1], None
-    inputs = [path.resolve() for path in (edges, embeddings, labels, *features) if path]
-    outputs = [path.resolve() for path in (out, save) if path]
-    if len(set(outputs) - set(inputs)) < len(outputs):
-        raise click.UsageError("--out and --save each need a file that is no other option's.")
+    inputs = {"edges": edges, "embeddings": embeddings, "labels": labels, "features": features}
+    options.refuse_overwriting(inputs, out, save)
 
     from robustopt_tail.alignment import Alignment, check_degree
     from robustopt_tail.files.embeddings import checked_kind

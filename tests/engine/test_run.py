@@ -44,7 +44,8 @@ def test_a_tight_budget_gives_the_gradient_and_the_outputs_of_the_whole_batch(ki
         return 0.1 * gradient(x)
 
     whole, tight = (
-        ro.AdversarialAdapter(runs, case.loss, adversary=spy, query_adversary=None, memory=m) for m in (None, 1e-6)
+        ro.AdversarialAdapter(runs, case.loss, adversary=spy, query_adversary=None, memory=m)
+        for m in (None, 1e-6)
     )
     close(*(gradient(runs, lambda a=a: a.backward(tasks)) for a in (whole, tight)))
     assert sizes == [6, 1, 1, 1, 1, 1, 1]

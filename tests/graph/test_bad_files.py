@@ -22,7 +22,7 @@ def test_a_damaged_container_is_named(tmp_path, suffix, damage):
     elif suffix == "mat":
         scipy.io.savemat(path, {"edges": FRAME.to_numpy()}, do_compression=True)
     else:
-        rg.write_table(FRAME, path)
+        rg.files.write_table(FRAME, path)
     whole = path.read_bytes()
     half = len(whole) // 2
     forms = {"cut": whole[:half], "overwritten": whole[:half] + b"\xff" * (half - 9) + whole[-9:]}
@@ -52,7 +52,7 @@ def test_a_huge_cell_is_read_whole(tmp_path, cell):
 def test_a_wide_table_keeps_its_numbers_and_gaps(tmp_path):
     x = np.random.default_rng(0).normal(size=(9, 1500))
     pd.DataFrame(x).to_csv(tmp_path / "x.csv")
-    np.testing.assert_array_equal(rg.read_vectors(tmp_path / "x.csv").matrix, x)
+    np.testing.assert_array_equal(rg.files.read_vectors(tmp_path / "x.csv").matrix, x)
     x[3, 700] = np.nan
     pd.DataFrame(x).to_csv(tmp_path / "x.csv")
     assert rg.read_features(tmp_path / "x.csv", range(9)).names[-1] == "700 is missing"
@@ -73,7 +73,7 @@ def test_output_that_would_lose_text_is_refused_and_the_old_file_stays(
 ):
     (tmp_path / name).write_text("old")
     with pytest.raises(ValueError, match=message):
-        rg.write_table(pd.DataFrame({"node": [cell]}), tmp_path / name)
+        rg.files.write_table(pd.DataFrame({"node": [cell]}), tmp_path / name)
     assert (tmp_path / name).read_text() == "old"
 
 

@@ -187,7 +187,9 @@ def test_twitch_runs_from_its_raw_columns(data_folder, tmp_path):
 
 def test_cora_runs_from_its_raw_text(data_folder, tmp_path):
     folder = data_folder / "cora-text"
-    text, group = (rg.read_text(folder / name).splitlines() for name in ("data.txt", "group.txt"))
+    text, group = (
+        rg.files.read_text(folder / name).splitlines() for name in ("data.txt", "group.txt")
+    )
     nodes = pd.DataFrame({"id": range(len(text)), "abstract": text, "topic": group})
     options = "--edges", folder / "graph.txt", "--label-columns", "id,topic"
     found = classified(tmp_path, nodes, "topic", *options)

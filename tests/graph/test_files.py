@@ -170,7 +170,7 @@ def test_bad_input_is_refused_with_its_place(file, role, content, message):
 )
 def test_vectors_are_numbers_without_gaps(file, content, message):
     with pytest.raises(ValueError, match=message):
-        rg.read_vectors(file(content))
+        rg.files.read_vectors(file(content))
 
 
 def test_pickled_arrays_are_not_loaded(file, tmp_path):
@@ -189,7 +189,7 @@ def test_facebook_reads_as_it_is(data_folder):
 def test_no_written_cell_is_a_formula(tmp_path):
     frame = pd.DataFrame({"node": ["=1+1", "007", "@me", "-5"], "confidence": 0.5})
     for name in "out.csv", "out.xlsx":
-        rg.write_table(frame, tmp_path / name)
+        rg.files.write_table(frame, tmp_path / name)
     with (tmp_path / "out.csv").open() as text:
         assert [row[0] for row in csv.reader(text)][1:] == ["'=1+1", "007", "'@me", "-5"]
     cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active["A"][1:]
@@ -202,7 +202,7 @@ texts = st.text("=+-@'\",;| 0aé#", min_size=1, max_size=4).map(str.strip).filte
 @given(st.dictionaries(texts, texts, min_size=1), st.sampled_from(["csv", "tsv", "parquet"]))
 def test_written_labels_read_back_unchanged(tmp_path_factory, labels, kind):
     path = tmp_path_factory.mktemp("round") / f"labels.{kind}"
-    rg.write_table(pd.DataFrame(labels.items(), columns=["node", "label"]), path)
+    rg.files.write_table(pd.DataFrame(labels.items(), columns=["node", "label"]), path)
     assert rg.read_labels(path, multi_label="whole").to_dict() == labels
 
 

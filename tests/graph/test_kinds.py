@@ -75,5 +75,5 @@ def test_several_labels_in_a_cell_need_a_choice(tmp_path, join):
 
 def test_a_label_may_have_a_comma_or_a_space(tmp_path):
     labels = ["Paris, France", "Lyon, France", "Science", "Science Fiction", "TCP/IP"]
-    rg.write_table(pd.DataFrame({"node": range(5), "label": labels}), tmp_path / "y.csv")
+    rg.files.write_table(pd.DataFrame({"node": range(5), "label": labels}), tmp_path / "y.csv")
     assert rg.read_labels(tmp_path / "y.csv").tolist() == labels

@@ -202,7 +202,7 @@ def test_units_totals_and_rounded_ids_are_no_nodes(file, top, end, message):
 
 def test_the_options_reach_the_files_that_they_name(file):
     @click.command()
-    @rg.edge_options
+    @rg.options.edge_options
     @click.option("--labels", type=click.Path(exists=True, path_type=type(file("").parent)))
     def show(**options):
         click.echo(rg.read_graph(**options).labels.tolist())
@@ -244,7 +244,7 @@ def test_a_quoted_cell_keeps_a_line_that_looks_like_a_comment(file):
 
 @pytest.mark.parametrize("text", ["é", "§¤©\x1b,±¬", "中文", "€ “a”", "Ã"])
 def test_utf8_is_never_taken_for_another_encoding(file, text):
-    assert rg.read_text(file(text)) == text
+    assert rg.files.read_text(file(text)) == text
 
 
 @seed(0)

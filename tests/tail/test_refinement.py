@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustopt_graph import Vectors, save_arrays
+from robustopt_graph import Vectors, files
 from robustopt_tail import Additive, Refiner, Repair, fit, refine
 
 OBJECTIVES = ["classification", "links"]
@@ -114,7 +114,7 @@ def test_no_tails_or_no_heads_is_said(network, said, changed, caplog):
         (np.ones((3, 2)), {"objective": "links", "method": Additive()}, "not both"),
         (np.ones((3, 2)), {"similarity": "dot"}, "needs the objective 'links'"),
         (np.ones((3, 2)), {"features": np.ones((2, 4))}, "for 3 nodes"),
-        (Vectors(pd.Index(["0", "n1", "n2"]), np.ones((3, 2))), {}, r"Only 1 of.*'n1'"),
+        (Vectors(pd.Index(["0", "n1", "n2"]), np.ones((3, 2))), {}, r"only 1 of.*'n1'"),
         (Vectors(pd.Index([0, 1, 1]), np.ones((3, 2))), {}, "'1' is given twice"),
         (Vectors(None, np.ones((2, 2))), {}, "no ids"),
     ],
@@ -142,6 +142,6 @@ def test_a_loaded_refiner_embeds_a_newcomer_among_its_neighbours(graph, x, objec
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    save_arrays(tmp_path / "refiner", "tail refiner", 99, {"x": np.zeros(1)}, {})
+    files.save_arrays(tmp_path / "refiner", "tail refiner", 99, {"x": np.zeros(1)}, {})
     with pytest.raises(ValueError, match="newer robustopt"):
         Refiner.load(tmp_path / "refiner")

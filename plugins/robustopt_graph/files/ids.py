@@ -27,7 +27,7 @@ def matched(path: File, owners: pd.Index | None, rows: int, ids: pd.Index) -> pd
     """Return the ids of a file's rows, if they are the graph's."""
     if owners is None:
         return row_ids(path, rows, ids)
-    if 2 * (shared := owners.isin(ids).sum()) < min(len(owners), len(ids)):
+    if 2 * (shared := owners.isin(ids).sum()) < max(min(len(owners), len(ids)), 1):
         raise ValueError(
             f"{path}: only {shared} of its {len(owners)} ids are in the graph. They look like "
             f"{owners.difference(ids)[:3].tolist()}, and the graph's like {ids[:3].tolist()}."

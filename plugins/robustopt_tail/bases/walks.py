@@ -43,7 +43,12 @@ class DeepWalk(ro.Settings):
 
     def __call__(self, graph: Graph, seed: int = 0) -> np.ndarray:
         """Return ``[nodes, width]`` vectors. An isolated node keeps its small random start."""
-        from gensim.models import Word2Vec
+        try:
+            from gensim.models import Word2Vec
+        except ImportError as error:
+            raise ValueError(
+                f"Walks need gensim ({error}). Install it, or use the base graphsage."
+            ) from None
 
         if not graph.adjacency.nnz:
             raise ValueError(

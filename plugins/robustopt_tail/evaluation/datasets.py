@@ -1,6 +1,5 @@
 """The labelled graphs of the benchmarks, from the folder that ``ROBUSTOPT_DATA`` names."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 from scipy.io import loadmat
 
 import robustopt as ro
-from robustopt_graph import Graph, as_graph, load_dataset, read_graph, read_text
+from robustopt_graph import Graph, as_graph, files, load_dataset, read_graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +33,11 @@ class Benchmark:
 
 def _authors(folder: Path) -> Benchmark:
     graph = read_graph(folder / "graph.adjlist", labels=folder / "node_class.txt")
-    return Benchmark.of(graph, graph.locate(read_text(folder / "test.csv").split()))
+    return Benchmark.of(graph, graph.locate(files.read_text(folder / "test.csv").split()))
 
 
 def _dblp(folder: Path) -> Benchmark:
-    graph, classes = read_graph(folder / "dblp.ungraph"), read_text(folder / "dblp.cmty")
+    graph, classes = read_graph(folder / "dblp.ungraph"), files.read_text(folder / "dblp.cmty")
     members = [graph.ids.isin(line.split()) for line in classes.splitlines()]
     return Benchmark(graph, np.stack(members, axis=1))
 
@@ -71,7 +70,4 @@ def load_benchmark(name: str) -> Benchmark:
         return Benchmark.of(as_graph(load_dataset(name)))
     if name not in NAMED:
         raise ValueError(f"No benchmark is named {name!r}. {ro.hint(name, [*NAMED, *_PLANETOID])}")
-    root = os.environ.get("ROBUSTOPT_DATA")
-    if not root or not Path(root, name).is_dir():
-        raise FileNotFoundError(f"Set ROBUSTOPT_DATA to a folder that holds the folder {name}.")
-    return NAMED[name](Path(root, name))
+    return NAMED[name](files.data_path(name))

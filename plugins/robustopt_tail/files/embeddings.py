@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import robustopt as ro
-from robustopt_graph import Vectors, read_bytes, read_unicode, read_vectors, suffix, write_table
+from robustopt_graph import Vectors, files
 from robustopt_tail.files import word2vec
 
 log = logging.getLogger(__name__)
@@ -30,18 +30,18 @@ def read_embeddings(
         columns: In a table, the column of ids, then any others to keep; by default, all.
         known: The graph's ids, which tell a table's header from its data.
     """
-    kind = suffix(path)
+    kind = files.suffix(path)
     if kind == ".bin":
-        return word2vec.from_binary(read_bytes(path), path)
+        return word2vec.from_binary(files.read_bytes(path), path)
     # A stated header or separator says that rows without a count above them are a table.
     table = any(getattr(path, key, None) is not None for key in ("header", "separator"))
     if kind not in (*_PACKED, ".mat"):
-        text = read_unicode(path, errors="replace")
+        text = files.read_unicode(path, errors="replace")
         bare = not (table or columns or kind in _DELIMITED) and word2vec.is_bare(text)
         if bare or word2vec.has_header(text):
-            text = read_unicode(path) if "\ufffd" in text else text
+            text = files.read_unicode(path) if "\ufffd" in text else text
             return word2vec.from_text(text, path, bare)
-    ids, matrix, names = read_vectors(path, columns=columns, known=known)
+    ids, matrix, names = files.read_vectors(path, columns=columns, known=known)
     if not isinstance(matrix, np.ndarray):
         raise ValueError(f"{path} holds sparse features. Embeddings are dense rows of numbers.")
     return Vectors(ids, matrix if matrix.dtype.kind == "f" else matrix.astype(float), names)
@@ -64,7 +64,7 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
             matrix.astype(np.promote_types(matrix.dtype, "f4")), None, vectors.names
         )
         frame.insert(0, "node", ids, allow_duplicates=True)
-        write_table(frame, path)
+        files.write_table(frame, path)
         return
     with (
         ro.atomic_write(path) as draft,
@@ -80,7 +80,7 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
 
 def checked_kind(path: Path, ids: pd.Index) -> str:
     """Return the suffix, if it names a format that can be written with these ids."""
-    kind = suffix(path)
+    kind = files.suffix(path)
     if kind not in (*_WORD2VEC, *_DELIMITED) and path.suffix.lower() not in _PACKED:
         raise ValueError(
             f"{path} names no format. End it in one of {', '.join(_WORD2VEC + _DELIMITED)}, which "

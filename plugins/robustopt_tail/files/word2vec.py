@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from robustopt_graph import Vectors, spelled_index
+from robustopt_graph import Vectors, files
 
 _HEADER = r"\s*(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*\n"
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
@@ -99,7 +99,9 @@ def _checked(
     rows: list[tuple[str, str, np.ndarray]], count: int | None, path: Path | str
 ) -> Vectors:
     seen: dict[str, str] = {}
-    for name, (place, _, values) in zip(spelled_index([row[1] for row in rows]), rows, strict=True):
+    for name, (place, _, values) in zip(
+        files.spelled_index([row[1] for row in rows]), rows, strict=True
+    ):
         if seen.setdefault(name, place) != place:
             raise ValueError(f"{path}, {place}: {name!r} is also in {seen[name]}.")
         if not np.isfinite(values).all():

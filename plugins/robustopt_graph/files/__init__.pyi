@@ -1,0 +1,11 @@
+from .content import read_bytes as read_bytes
+from .content import read_text as read_text
+from .content import read_unicode as read_unicode
+from .content import suffix as suffix
+from .ids import matched as matched
+from .places import data_path as data_path
+from .spelling import spelled_index as spelled_index
+from .storage import load_arrays as load_arrays
+from .storage import save_arrays as save_arrays
+from .vectors import read_vectors as read_vectors
+from .writing import write_table as write_table
