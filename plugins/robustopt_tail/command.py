@@ -20,7 +20,6 @@ BASES = {
     "ddgcn": "DDGCN",
 }
 
-_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
@@ -28,7 +27,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @options.edge_options
 @click.option(
     "--embeddings",
-    type=_INPUT,
+    type=options.FILE,
     help="word2vec text or .bin, .npy, .npz or a table.",
 )
 @options.columns_option(
@@ -55,7 +54,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="How links will be ranked.",
 )
 @click.option("--report", is_flag=True, help="Score before and after, beside the neighbour mean.")
-@click.option("--labels", type=_INPUT, help="Known labels, which only the report reads.")
+@click.option("--labels", type=options.FILE, help="Known labels, which only the report reads.")
 @options.columns_option("--label-columns", "The column of nodes and that of labels.")
 @click.option("--method", type=click.Choice(["default", "meta-tail2vec"]), default="default")
 @click.option("--save", type=_OUTPUT, help="Also save the refiner, to embed newcomers later.")

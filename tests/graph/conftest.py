@@ -19,3 +19,12 @@ def planted(classes=6, size=60, width=24, signal=1.0, seed=0):
 @pytest.fixture(scope="session")
 def make_graph():
     return planted
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="file.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write

@@ -18,15 +18,6 @@ CLEAN = "source,target\n007,7\n7,NA\nZoë,007\nNA,Zoë\n"
 BODY = CLEAN.split("\n", 1)[1]
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(content, name="file.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 def pairs(graph):
     return {
         tuple(sorted(graph.ids[list(pair)]))

@@ -21,15 +21,6 @@ PAIRS = [(5, 9), (9, 4), (4, 5), (4, 8), (8, 2)]
 EDGES = {frozenset(map(str, pair)) for pair in PAIRS}
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(content, name="file.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 def pairs(graph):
     ends = zip(*graph.adjacency.nonzero(), strict=True)
     return {frozenset(graph.ids[list(pair)]) for pair in ends}
