@@ -27,6 +27,7 @@ BASES = {
     "deepwalk": tail.DeepWalk(),
     "svd": lambda graph, seed: reduced(graph.adjacency, seed),
     "features": lambda graph, seed: reduced(graph.features, seed),
+    "raw": lambda graph, seed: sp.csr_array(graph.features).toarray().astype(np.float32),
     "negatives": tail.DeepWalk(negatives=5),
     "sdne": tail.SDNE(),
     "arga": tail.ARGA(),
@@ -54,7 +55,7 @@ def main(graphs, bases, task, similarity, seeds, cache):
         benchmark = tail.load_benchmark(name)
         featured = benchmark.graph.features is not None
         for base in bases:
-            if base == "features" and not featured:
+            if base in ("features", "raw") and not featured:
                 continue
             methods = {
                 "mean": tail.Additive(),

@@ -51,11 +51,13 @@ class Repair(ro.Settings):
         if self.objective == "classification":
             weight = 0.0 if features is None else features.weight
             model, placed = Smoothing.fit(standard, predicted, weight, self.reach)
-            move = np.where(stand_in, 1, model.move)
+            moves = model.moves(problem.tails)
+            move = np.where(stand_in, 1, moves[:, None])
             tails = promises.kept(move * (centre + radius * placed) + (1 - move) * own, own)
             tails = np.where(move > 0, tails, own)
             decision |= {
-                "move": round(model.move, 3),
+                "move": round(float(moves.sum()) / max(len(moves), 1), 3),
+                "stay": int((move == 0).sum()),
                 "slope": round(model.slope, 3),
                 "feature_weight": round(model.feature_weight, 3),
             }
@@ -116,7 +118,7 @@ class Fitted:
             found, move = self.model.length * self.model.newcomer(row).astype(float), 0.75
         else:
             found = self.centre + self.radius * self.model.newcomer(row, linked)
-            move = self.model.move
+            move = float(self.model.moves(row.indices).mean())
         found = found if own is None else move * found + (1 - move) * own
         return self.promises.kept(found, self.centre[None])
 
@@ -124,7 +126,10 @@ class Fitted:
         """Say in a sentence what was decided."""
         said = self.decision
         if said["objective"] == "classification":
-            amount = f"move {said['move']:.0%} of the way" if said["move"] else "do not move"
+            amount = "do not move"
+            if said["move"]:
+                amount = f"move {said['move']:.0%} of the way on average"
+                amount += f", and {said['stay']} not at all" if said.get("stay") else ""
             text = f"Tails {amount}: their slope on neighbours is {said['slope']:.2f}."
             if self.features is not None and said["move"]:
                 text += f" Features weigh {said['feature_weight']:.1f}, beside 1 for links."

@@ -35,6 +35,26 @@ def test_tails_move_farther_the_better_links_predict_vectors(graph):
     assert moves[0] == 0 < moves[1] < moves[2] == 1
 
 
+def test_tails_stay_in_the_part_of_a_graph_whose_links_say_nothing(graph):
+    rng, size = np.random.default_rng(0), len(graph)
+    x = rng.normal(size=(size, 32)) + 10 * np.eye(32)[graph.y]
+    x, links = np.vstack([x, rng.permutation(x)]), sp.block_diag([graph.adjacency] * 2)
+    tails = (graph.degree > 0) & (graph.degree <= 5)
+    errors = tail.refine(links, x) - x
+    ordered, shuffled = (np.linalg.norm(half[tails], axis=1) for half in np.split(errors, 2))
+    assert np.median(shuffled) == 0 and shuffled.mean() < 0.5 * ordered.mean()
+
+
+def test_long_tails_do_not_carry_each_other_past_the_heads(graph):
+    x = np.random.default_rng(0).normal(size=(len(graph), 32)) + 10 * np.eye(32)[graph.y]
+    heads = graph.degree > 5
+    x -= x[heads].mean(0)
+    x[~heads] *= 3
+    refiner = tail.fit(graph, x)
+    length = np.linalg.norm(refiner.embed(np.flatnonzero(~heads & (graph.degree > 0))[:1]))
+    assert length < 1.3 * np.linalg.norm(x[heads], axis=1).mean()
+
+
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize(("order", "signed"), [(2, True), (2, False), (1, False)])
 def test_length_sum_and_sign_are_kept(graph, x, words, objective, order, signed):

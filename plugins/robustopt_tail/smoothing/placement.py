@@ -27,10 +27,11 @@ class Smoothing:
         weights: How much each node counts as a neighbour.
         base: The given vectors.
         reach: The least length of a node that moves all the way.
-        slope: See `estimate.slope`.
-        move: The share of the way that tails move.
+        slope: The whole graph's; see `estimate.slopes`.
+        move: The share of the way that each node moves if it is a tail, or one for all.
         feature_weight: The weight of what features predict, beside 1 for the links.
         predicted: That prediction for each node, if there are features.
+        ceiling: The length of the heads near each node, or one limit for all.
     """
 
     views: np.ndarray
@@ -38,9 +39,10 @@ class Smoothing:
     base: np.ndarray
     reach: float
     slope: float
-    move: float
+    move: np.ndarray | float
     feature_weight: float = 0.0
     predicted: np.ndarray | None = None
+    ceiling: np.ndarray | float = np.inf
 
     @classmethod
     def fit(
@@ -51,14 +53,20 @@ class Smoothing:
         around = neighbours.product(neighbours.spreading(standard.links), z)
         views = estimate.restored(z, around[heads], standard.x[heads])
         reach = reach or max(0.6 / max(float(lengths(around).mean()), 0.48), 0.7)
-        slope = estimate.slope(standard)
-        move = float(np.clip((slope - _FLAT) / (_STEEP - _FLAT), 0, 1))
+        slope, nearby = estimate.slopes(standard)
+        # A slope from a few nodes is noisy, so it may hold a tail back, but not push it on.
+        move = np.clip((nearby.clip(max=slope) - _FLAT) / (_STEEP - _FLAT), 0, 1)
         weights = neighbours.hub_weights(standard.links)
-        found = cls(views, weights, standard.x, reach, slope, move, weight, predicted)
+        ceiling = estimate.head_lengths(standard)
+        found = cls(views, weights, standard.x, reach, slope, move, weight, predicted, ceiling)
         rows = standard.links[tails]
         return found, found._placed(
             rows, standard.x[tails], None if predicted is None else predicted[tails]
         )
+
+    def moves(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the share of the way that each of these nodes moves."""
+        return np.broadcast_to(self.move, len(self.base))[nodes]
 
     def newcomer(self, row: sp.csr_array, featured: np.ndarray | None) -> np.ndarray:
         """Place a row of links. ``featured`` is `FeatureMap.linked` of the newcomer's features."""
@@ -71,8 +79,13 @@ class Smoothing:
     def _placed(
         self, rows: sp.csr_array, own: np.ndarray, predicted: np.ndarray | None
     ) -> np.ndarray:
-        """Return ``max(reach, |mean|) unit(unit(unit(W views) + 0.3 own) + w predicted)``."""
+        """Return ``unit(unit(unit(W views) + 0.3 own) + w predicted)``, at the neighbours' length.
+
+        That is the length of their mean, but at most the ceiling, and then at least the reach.
+        """
         found = unit(unit(neighbours.averaging(rows, self.weights) @ self.views) + _OWN * unit(own))
         if predicted is not None:
             found = unit(found + self.feature_weight * unit(predicted))
-        return found * lengths(neighbours.averaging(rows) @ self.base).clip(self.reach)
+        average = neighbours.averaging(rows)
+        ceiling = average @ np.broadcast_to(self.ceiling, len(self.base))
+        return found * np.minimum(lengths(average @ self.base), ceiling[:, None]).clip(self.reach)
