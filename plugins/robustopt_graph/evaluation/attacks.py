@@ -86,6 +86,7 @@ class Attacker:
             from torch_geometric.contrib.nn import PRBCDAttack
 
         def margin(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+            weights = weights * torch.from_numpy(_weights(self._graph, edges.numpy()))
             step = WeightedStep(edges, weights, len(self._graph))
             return _margin(adapter, tasks, self._encode(x, step))
 
@@ -125,13 +126,15 @@ def flipped(graph: Graph, share: float, seed: int) -> Graph:
 
 
 def _rewired(graph: Graph, edges: np.ndarray) -> Graph:
-    """Return the graph with other edges. One that it had keeps its weight; a new one weighs 1."""
-    weights = None
-    if graph.weights is not None:
-        weights = graph.weights[edges[0], edges[1]]
-        weights[weights == 0] = 1
+    weights = None if graph.weights is None else _weights(graph, edges)
     links = Graph.of(edges, graph.ids, weights=weights)
     return replace(graph, adjacency=links.adjacency, weights=links.weights)
+
+
+def _weights(graph: Graph, edges: np.ndarray) -> np.ndarray:
+    """An edge that the graph has keeps its weight, and a new one weighs 1."""
+    weights = graph.weighted[edges[0], edges[1]]
+    return np.where(weights > 0, weights, np.float32(1))
 
 
 def _margin(adapter: ro.AdversarialAdapter, tasks: ro.Tasks, inputs: Tensor) -> Tensor:
