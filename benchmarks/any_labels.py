@@ -46,8 +46,9 @@ def measure(name):
     def chances(examples, y, tests):
         # This is what `predict` does with a support set, but the priors share the experts.
         panel = Panel(spaces, z, examples, y)
-        held, scores = panel.held_out(), panel(tests)
-        return {k: (scores @ v.weights(*held, panel.traits)).softmax(-1) for k, v in pools.items()}
+        task, scores = (*panel.held_out(), panel.traits, panel.crowd()), panel(tests)
+        found = {kind: pool.decide(*task) for kind, pool in pools.items()}
+        return {kind: (scores @ w + b).softmax(-1) for kind, (w, b) in found.items()}
 
     for (labels, _), each in baselines(data).items():
         for method, right in each.items():
@@ -57,7 +58,7 @@ def measure(name):
             found[labels, kind].append(100.0 * (each.argmax(1).numpy() == data.y[tests]))
             found[labels, kind, "confidence"].append(100 * each.amax(1).numpy())
     rng = np.random.default_rng(0)
-    for shots in 3, 3, 3, 3, 20:
+    for shots in [3] * 12 + [20] * 3:
         nodes = rng.permutation(len(data))[:500]
         flips = chances(nodes[: 2 * shots], np.arange(2 * shots) % 2, nodes[100:])
         found["coin", shots].append(flips["robust"].amax(1).numpy())

@@ -38,6 +38,7 @@ def held_out_prior(name, kind="robust"):
     return json.loads(HELD_OUT.read_text())[group][kind]
 
 
+@torch.no_grad()
 def prepared(data):
     views, spaces = prepare(data)
     return data, spaces, graph.HopMix().build(views, 2).embed(views)
@@ -73,12 +74,18 @@ def task(data, spaces, z, rng, lone=False):
     held, truth = (part[:HELD] for part in panel.held_out(HELD))
     offsets = F.pad(torch.zeros(len(sizes)), (0, WAYS - len(sizes)), value=-100)
 
-    def padded(scores, rows):
-        scores = F.pad(scores, (0, 0, 0, WAYS - len(sizes), 0, rows - len(scores)))
-        return scores, offsets.expand(rows, -1), panel.traits.expand(rows, -1)
+    # The graph of an episode holds other classes, and only some users have labels that say so.
+    crowd = panel.crowd(
+        None if kind in ("episode", "noise") else rng.permutation(np.hstack(members))
+    )
+    crowd = crowd * (kind != "episode" or rng.random() < 0.25)
 
-    support = *padded(held, HELD), F.pad(truth, (0, HELD - len(truth)))
-    return *support, *padded(panel(queries), QUERIES), torch.from_numpy(answers)
+    def padded(scores, rows):
+        return F.pad(scores, (0, 0, 0, WAYS - len(sizes), 0, rows - len(scores)))
+
+    support = padded(held, HELD), F.pad(truth, (0, HELD - len(truth)))
+    shared = offsets, panel.traits, padded(crowd, 2)
+    return *support, padded(panel(queries), QUERIES), torch.from_numpy(answers), *shared
 
 
 @torch.no_grad()
@@ -99,12 +106,17 @@ def draw(real, graphs, each):
 def sampler(tasks, held, count, rng):
     """Return a function that draws a batch of these tasks, with this many held-out rows."""
     columns = [torch.stack(column) for column in zip(*tasks, strict=True)]
-    columns[:4] = (column[:, :held] for column in columns[:4])
+    columns[:2] = (column[:, :held] for column in columns[:2])
 
     def batch():
         chosen = rng.choice(len(tasks), count)
-        part = [column[chosen] for column in columns]
-        return ro.Tasks(tuple(part[:3]), part[3], tuple(part[4:7]), part[7])
+        support, truth, queries, answers, *shared = (column[chosen] for column in columns)
+
+        def samples(scores):
+            rows = scores.shape[1]
+            return scores, *(each[:, None].expand(-1, rows, *each.shape[1:]) for each in shared)
+
+        return ro.Tasks(samples(support), truth, samples(queries), answers)
 
     return batch
 
@@ -119,7 +131,7 @@ def train(tasks, robust, steps):
     settings = {"adversary": None, "query_adversary": attack, "attack_input": 0, "path": "stacked"}
     adapter = ro.AdversarialAdapter(learner, F.cross_entropy, steps=0, **settings)
     matrices = [weight for name, weight in learner.module.named_parameters() if name != "head"]
-    adam = torch.optim.Adam(matrices, 0.12)
+    adam = torch.optim.Adam(matrices, 0.08)
     optimizer = ro.SharpnessMetaOptimizer(adam, radius=0.2, probability=0.2 * robust)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
@@ -127,7 +139,7 @@ def train(tasks, robust, steps):
         for chunk in optimizer.replay([batch() for batch in samplers]):
             adapter.backward(chunk)
         # The first column is each row's constant; the others are kept small.
-        sum(1e-4 * weight[:, 1:].square().sum() for weight in matrices).backward()
+        sum(2e-3 * weight[:, 1:].square().sum() for weight in matrices).backward()
         torch.nn.utils.clip_grad_norm_(matrices, 0.3)
         optimizer.step()
         schedule.step()
@@ -135,10 +147,10 @@ def train(tasks, robust, steps):
 
 
 @click.command(help=__doc__)
-@click.option("--steps", default=180, show_default=True)
+@click.option("--steps", default=150, show_default=True)
 @click.option("--cache", type=Path, help="Keeps the tasks for another run.")
 def main(steps, cache):
-    tasks = torch.load(cache) if cache and cache.exists() else draw(real=45, graphs=90, each=6)
+    tasks = torch.load(cache) if cache and cache.exists() else draw(real=45, graphs=130, each=6)
     if cache:
         torch.save(tasks, cache)
 

@@ -3,6 +3,9 @@
 import shutil
 
 import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import robustopt as ro
 import robustopt_graph as graph
@@ -21,6 +24,22 @@ def test_a_few_shot_model_of_format_1_predicts_as_it_did(root):
 def test_a_few_shot_model_of_format_2_keeps_its_weights_and_predicts(root):
     model = graph.load(root / "tests/stored/few-shot-2.safetensors")
     assert model.graph.weights.max() > 1
+    assert model.predict(nodes=["n8", "n32"]).label.tolist() == ["left", "right"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_few_shot_model_with_eleven_views_keeps_its_embeddings(root, version):
+    path = root / f"tests/stored/few-shot-{version}.safetensors"
+    old = {name.rpartition(".")[2]: value for name, value in load_file(path).items()}
+    own = old["views"][:, :8] * old["gain"].exp() * (torch.arange(1, 33) / 4) ** (old["tilt"] / 2)
+    mixed = torch.stack([own[:, :6].sum(1), own[:, 6], own[:, 7]], 1)
+    mixed = (mixed + old["likeness"] * old["views"][:, 8:]).flatten(1)
+    expected = F.normalize(F.pad(mixed, (0, 1), value=old["lift"].item()))
+    torch.testing.assert_close(graph.load(path).embeddings, expected)
+
+
+def test_a_few_shot_model_of_format_3_predicts_as_it_did(root):
+    model = graph.load(root / "tests/stored/few-shot-3.safetensors")
     assert model.predict(nodes=["n8", "n32"]).label.tolist() == ["left", "right"]
 
 

@@ -1,5 +1,6 @@
 """Brings features of any kind, or the links alone, to a few dense columns. It reads no label."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -42,14 +43,14 @@ class Reduction:
         scale: One over each column's unit.
         rarity: Each column's soft inverse document frequency.
         mean: Each column's mean, in its unit.
-        knee: The share of a row's length under which its entries fade.
+        sparsity: From 0 for dense features to 1 for rare words.
         basis: The directions, ``[features, width]``.
     """
 
     scale: Tensor
     rarity: Tensor
     mean: Tensor
-    knee: float
+    sparsity: float
     basis: Tensor
 
     @classmethod
@@ -63,7 +64,7 @@ class Reduction:
         scale = _ratio(1, np.maximum(unit, _FLOOR * sparsity * np.median(unit)))
         rarity = 1 + np.log((1 + x.shape[0]) / (1 + x.shape[0] * share))
         scaling, weights, centre = (torch.tensor(v).float() for v in (scale, rarity, mean * scale))
-        weighing = cls(scaling, weights, centre, _KNEE * sparsity, torch.empty(0))
+        weighing = cls(scaling, weights, centre, sparsity, torch.empty(0))
         return replace(weighing, basis=_directions(*weighing._weighted(as_tensor(sample)), width))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -71,13 +72,22 @@ class Reduction:
         parts = map(self._weighted, [x] if x.is_sparse_csr else x.split(_SAMPLE))
         return torch.cat([(z @ self.basis - c @ self.basis) / length for z, c, length in parts])
 
+    def averaged(self, x: Tensor, vectors: Tensor) -> Tensor:
+        """Return the mean of the columns' vectors, each weighted by the row's entry in its unit.
+
+        Columns are centred as far as they are dense, so words give their mean vector.
+        """
+        u, centre = self._faded(x), (1 - self.sparsity) * self.mean
+        return (u @ vectors - centre @ vectors) / (_summed(torch.abs, u, centre) + 0.1)
+
     def _weighted(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``z``, as sparse as ``x``, the centre of its rows, and their distances from it."""
-        u = _rescaled(x, self.scale)
-        if self.knee:
-            u = _shrunk(u, self.knee * _distances(u, self.mean))
-        z, centre = _rescaled(u, self.rarity), self.mean * self.rarity
+        z, centre = _rescaled(self._faded(x), self.rarity), self.mean * self.rarity
         return z, centre, _distances(z, centre)
+
+    def _faded(self, x: Tensor) -> Tensor:
+        u = _rescaled(x, self.scale)
+        return _shrunk(u, _KNEE * self.sparsity * _distances(u, self.mean)) if self.sparsity else u
 
 
 def features_of(graph: Graph) -> Matrix:
@@ -128,6 +138,13 @@ def whitening(x: Tensor, ridge: float = 1e-6) -> Tensor:
     return (directions * (values.clamp_min(0) + ridge * values.mean() + 1e-20).rsqrt()).to(x.dtype)
 
 
+def levelled(x: Tensor) -> Tensor:
+    """Centre the rows, and bring all but the shortest close to unit length."""
+    x = x - x.mean(0)
+    squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
+    return x * (squares + 0.1 * squares.mean() + 1e-30).rsqrt()
+
+
 def _some(nodes: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(nodes, _SAMPLE, replace=False))
 
@@ -164,12 +181,16 @@ def _rescaled(x: Tensor, scale: Tensor) -> Tensor:
 
 def _distances(x: Tensor, centre: Tensor) -> Tensor:
     """Return each row's distance from a point, ``[rows, 1]``, kept a little above zero."""
-    if x.is_sparse_csr:
-        gains = with_values(x, x.values() * (x.values() - 2 * centre[x.col_indices()]))
-        squares = (gains @ torch.ones_like(centre)[:, None] + centre @ centre).clamp_min(0)
-    else:
-        squares = (x - centre).square().sum(1, keepdim=True)
-    return (squares + 0.01).sqrt()
+    return (_summed(torch.square, x, centre) + 0.01).sqrt()
+
+
+def _summed(size: Callable[[Tensor], Tensor], x: Tensor, centre: Tensor) -> Tensor:
+    """Return each row's sum of ``size(x - centre)``, ``[rows, 1]``, without making it dense."""
+    if not x.is_sparse_csr:
+        return size(x - centre).sum(1, keepdim=True)
+    at = centre[x.col_indices()]
+    gains = with_values(x, size(x.values() - at) - size(at))
+    return (gains @ torch.ones_like(centre)[:, None] + size(centre).sum()).clamp_min(0)
 
 
 def _shrunk(x: Tensor, knee: Tensor) -> Tensor:

@@ -39,6 +39,18 @@ def test_attacks_through_the_propagation_beat_random_flips(make_graph, backbone,
         assert worst < accuracy(backbone.prepare(flipped(data, 0.1, 0))) - 5
 
 
+def test_an_attack_on_edges_spends_nothing_on_those_that_weigh_nothing(make_graph):
+    data = make_graph(signal=0.4)
+    data.edge_weight = torch.where(data.edge_index.sum(0) % 4 == 0, 1e-6, 1.0)
+    data, backbone = graph.as_graph(data), graph.Smoothed(hops=2)
+    adapter, tasks, _ = victim(backbone, data)
+    with ro.seeded(0):
+        attacked = Attacker(backbone, data)._rewire(adapter, tasks, 0.3)
+    removed = data.weighted.multiply(data.adjacency > attacked.adjacency).data
+    removed = removed[removed > 0]
+    assert len(removed) and removed.min() > 1e-3
+
+
 def test_a_shift_is_spread_in_every_way_on_both_models_and_meets_both_fits(make_graph):
     data = make_graph(width=200)
     data.x = (data.x > 3).float()
@@ -72,6 +84,6 @@ def test_a_node_hardly_follows_edges_to_nodes_unlike_it(make_graph):
     # Node 0 gets two edges into its own class, and four into class 1.
     added = torch.tensor([[0] * 6, [6, 12, 1, 7, 13, 19]])
     data.edge_index = torch.cat([data.edge_index, added], 1)
-    second_hop = graph.HopMix().prepare(data)[:, 2]
+    second_hop = graph.HopMix().prepare(data)[:, 1]
     own, other = (second_hop[data.y == c].mean(0) for c in (0, 1))
     assert second_hop[0] @ own > second_hop[0] @ other

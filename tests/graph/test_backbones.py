@@ -8,6 +8,9 @@ from torch_geometric.utils import to_undirected
 
 import robustopt as ro
 import robustopt_graph as graph
+from robustopt_graph.backbones.contrast import contrast
+from robustopt_graph.propagation import as_tensor
+from robustopt_graph.reduction import Reduction, features_of
 
 
 def test_sgc_propagates_as_torch_geometric_does():
@@ -57,7 +60,7 @@ def test_the_gradient_through_the_class_means_matches_finite_differences(make_gr
     adapter = ro.AdversarialAdapter(learner, F.cross_entropy, steps=2, adversary=None)
     body = learner.module.body
     # gradcheck moves the entries of its inputs in place, and the learner holds those tensors.
-    weights = body.gain, body.likeness, learner.log_rate
+    weights = body.gain, body.tilt, learner.log_rate
     assert torch.autograd.gradcheck(lambda *_: adapter.meta_loss(tasks), weights)
 
 
@@ -71,3 +74,18 @@ def test_graphsage_on_whole_neighbourhoods_equals_its_layers_on_the_graph():
         plain.load_state_dict(sampled.state_dict())
     expected = last(first(inputs.x, ring).relu(), ring)
     torch.testing.assert_close(model(inputs[torch.arange(9)]), expected)
+
+
+def test_the_trained_view_finds_the_words_that_neighbours_share(make_graph):
+    data, rng = make_graph(), torch.Generator().manual_seed(0)
+    chances = torch.where(torch.arange(300) % 30 == data.y[:, None], 0.3, 0.05)
+    data.x = (torch.rand(chances.shape, generator=rng) < chances).float()
+    whole = graph.as_graph(data)
+    x = features_of(whole)
+
+    def nearest_mean(z):
+        z = F.normalize(z - z.mean(0))
+        return ((z[6:] @ z[:6].T).argmax(1) == data.y[6:]).float().mean()
+
+    trained = contrast(whole, x, Reduction.fit(x, 8))(as_tensor(x))
+    assert nearest_mean(trained) > nearest_mean(data.x) + 0.1

@@ -91,6 +91,19 @@ def test_coin_flips_get_little_confidence(make_graph):
         assert pd.concat(tables).confidence.mean() < 0.6
 
 
+def test_the_graph_tells_a_class_is_rare_unless_it_is_known_to_hold_other_classes():
+    rng = np.random.default_rng(0)
+    y = (np.arange(2000) % 10 == 0).astype(int)
+    x = rng.normal(size=(2000, 3)) + y[:, None] * [1.5, 0, 0]
+    data = graph.as_graph(rng.integers(2000, size=(2, 8000)), 2000, features=x)
+    examples = np.r_[np.flatnonzero(y)[:30], np.flatnonzero(1 - y)[:30]]
+    alone, among_others = (
+        graph.fit(data, known).predict(pd.Series(y[examples], examples)).label.mean()
+        for known in (None, {1999: "other"})
+    )
+    assert 0.1 < alone < among_others - 0.04, (alone, among_others)
+
+
 def test_probabilities_sum_to_one_and_agree_with_the_labels(model):
     chances, table = model.predict_proba(SUPPORT, range(20)), model.predict(SUPPORT, range(20))
     assert list(chances) == ["fraud", "ok"]

@@ -8,7 +8,6 @@ import numpy as np
 import scipy.sparse as sp
 
 import robustopt as ro
-from robustopt_graph.backbones.hop_mix import DEPTHS
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.smoothed import Smoothed
 from robustopt_graph.episodes import Episodes
@@ -21,6 +20,7 @@ from robustopt_graph.reduction import features_of
 
 log = logging.getLogger(__name__)
 
+_DEPTHS = 0, 1, 2, 4, 8, 16
 _CLASS_MEANS = ro.Method(
     learner=ProtoMAML,
     adaptation={"steps": 0, "adversary": None, "query_adversary": None},
@@ -88,7 +88,7 @@ def evaluate(
     weightings = (
         [False, True] if graph.features is not None and sp.issparse(features_of(graph)) else [False]
     )
-    variants = [Smoothed(hops=depth, tfidf=each) for depth in DEPTHS for each in weightings]
+    variants = [Smoothed(hops=depth, tfidf=each) for depth in _DEPTHS for each in weightings]
     found = [run(each, episodes, {"": _CLASS_MEANS}, output=None).scores[""] for each in variants]
     best, alone = (
         {name: max((each[name] for each in among), key=np.nansum) for name in found[0]}

@@ -88,7 +88,11 @@ class Classifier:
         # The shift was learned with one example a class, and fades as the examples speak.
         fading = float(np.mean(1 / np.bincount(y))) ** 0.5 * (new is None or bool(new.all()))
         learned = 0.0 if self.shift is None else fading * self.shift
-        weights = self._pool.weights(*panel.held_out(), panel.traits, shift=learned)
+        held = panel.held_out()
+        # The graph tells the classes' sizes only if it is known to hold no other class.
+        covered = (self.graph.y[nodes] >= 0).sum() == (self.graph.y >= 0).sum()
+        crowd = panel.crowd() if covered and len(held[1]) else None
+        weights, sizes = self._pool.decide(*held, panel.traits, crowd, learned)
         size = max(min(_ROWS, _CELLS // (int(y.max()) + 1)), 1)
         moved = None
         if transductive:
@@ -96,7 +100,7 @@ class Classifier:
             moved = self._transduced(nodes, y, movers, panel(movers) @ weights)
         for start in range(0, len(queries), size):
             chunk = queries[start : start + size]
-            logits = panel(chunk) @ weights
+            logits = panel(chunk) @ weights + sizes
             yield (logits if moved is None else logits + moved(chunk)).softmax(-1)
 
     def _transduced(

@@ -56,15 +56,15 @@ def ridge(spaces: Spaces, parts: Sequence[Tensor], nodes: np.ndarray, y: np.ndar
     return _levelled(spaces, lambda queries: (rows(queries) - centre) @ weights)
 
 
-def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
-    """Label propagation, ``H = sum_t (0.95 S)^t Y``: each class's share of ``H``, and its log.
+def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
+    """Label propagation: the logarithm of ``sum_t (0.95 S)^t Y``.
 
-    The log is centred for each class on the nodes that it reaches, or else the class whose
+    It is centred for each class on the nodes that it reaches, or else the class whose
     examples lie nearest a hub would take them all.
     """
     ways = int(y.max()) + 1
     if len(spaces) * ways > _MOST_CELLS:
-        return _silent(ways), _silent(ways)
+        return _silent(ways)
     seeds = torch.from_numpy(_one_hot(spaces, nodes, y).toarray())
     heat = seeds
     for _ in range(_STEPS):
@@ -74,20 +74,17 @@ def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores,
     reached = sample[sample.sum(1) > 0]
     centre = (reached + floor).log().sum(0) / max(len(reached), 1)
 
-    def shares(queries: np.ndarray) -> Tensor:
-        return 3 * F.normalize(heat[queries], p=1, eps=1e-20)
-
     def logs(queries: np.ndarray) -> Tensor:
         found = heat[queries]
         return ((found + floor).log() - centre) * (found.sum(1, True) > 0)
 
-    return shares, _levelled(spaces, logs)
+    return _levelled(spaces, logs)
 
 
-def votes(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
-    """The neighbours' labels, and what they imply if links cross classes.
+def votes(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
+    """What the neighbours' labels imply, whether links follow the classes or cross them.
 
-    With ``V = A Y``, the latter is ``V log(M / m)`` over the root of the votes' number. ``M`` holds
+    With ``V = A Y``, it is ``V log(M / m)`` over the root of the votes' number. ``M`` holds
     the share of each class among the labelled neighbours of each class, drawn towards their mean
     ``m``.
     """
@@ -97,15 +94,11 @@ def votes(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Sco
     usual = F.normalize(pairs.sum(0) + 1, p=1, dim=0)
     mixing = (F.normalize(pairs + 20 * usual, p=1) / usual).log()
 
-    def near(queries: np.ndarray) -> Tensor:
-        found = torch.from_numpy(first[queries].toarray())
-        return 3 * found / (1 + found.sum(1, True))
-
     def implied(queries: np.ndarray) -> Tensor:
         found = first[queries]
         return torch.from_numpy(found @ mixing.T.numpy() / np.sqrt(1 + found.sum(1))[:, None])
 
-    return near, implied
+    return implied
 
 
 def trees(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Scores]:
@@ -123,7 +116,7 @@ def trees(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Sco
 
     def rows(nodes: np.ndarray) -> np.ndarray:
         parts = spaces.own[nodes, :width], spaces.mean[nodes, :width], spaces.degree[nodes]
-        return torch.cat([*parts, spaces.deep[nodes, : _TREE_COLUMNS // 2]], 1).numpy()
+        return torch.cat([*parts, spaces.far[nodes, : _TREE_COLUMNS // 2]], 1).numpy()
 
     nodes, y = thinned(spaces, nodes, y)
     counts, x, leaf = np.bincount(y), rows(nodes), 1 + len(y) // 2500

@@ -5,19 +5,16 @@ import torch
 from torch import Tensor
 
 from robustopt_graph.fewshot import experts
-from robustopt_graph.fewshot.spaces import Spaces
+from robustopt_graph.fewshot.spaces import REFERENCES, Spaces
 
 EXPERTS = (
     "means",
     "ridge on embeddings",
     "ridge on own",
-    "ridge on deep",
     "ridge on neighbours",
     "ridge on all",
-    "spread shares",
-    "spread logs",
+    "spreading",
     "votes",
-    "implied votes",
     "trees",
     "size",
     "scarcity",
@@ -63,6 +60,14 @@ class Panel:
     def __call__(self, queries: np.ndarray) -> Tensor:
         return _stacked([expert(queries) for expert in self._experts], self._sizes, self._counts)
 
+    def crowd(self, among: np.ndarray | None = None) -> Tensor:
+        """Return the mean and the variance of the scores of nodes that are not examples."""
+        among = self._spaces.shuffled[: REFERENCES + len(self._nodes)] if among is None else among
+        others = among[~np.isin(among, self._nodes)][:REFERENCES]
+        if len(others) < 2:
+            return torch.zeros(2, len(self._counts), len(EXPERTS))
+        return torch.stack(torch.var_mean(self(others), 0)[::-1])
+
     def held_out(self, enough: int = _ENOUGH) -> tuple[Tensor, Tensor]:
         """Return the scores of examples in folds, and their classes. A lone one is never held."""
         spaces, nodes, y, counts = self._spaces, self._nodes, self._y, self._counts
@@ -81,13 +86,12 @@ class Panel:
 
     def _fitted(self, nodes: np.ndarray, y: np.ndarray) -> list[experts.Scores]:
         s = self._spaces
-        inputs = [[self._z], [s.own], [s.deep], [s.own, s.mean, s.degree]]
-        inputs.append([s.own, s.near, s.far, s.place, s.degree])
+        inputs = [self._z], [s.own], [s.own, s.mean, s.degree], [s.own, s.near, s.far, s.degree]
         return [
             experts.means(s, self._z, nodes, y),
             *(experts.ridge(s, parts, nodes, y) for parts in inputs),
-            *experts.spreading(s, nodes, y),
-            *experts.votes(s, nodes, y),
+            experts.spreading(s, nodes, y),
+            experts.votes(s, nodes, y),
         ]
 
 

@@ -1,8 +1,8 @@
 """Weighs the experts by a meta-learned prior, and by how they did on held-out examples."""
 
 import json
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -12,16 +12,18 @@ from torch import Tensor, nn
 
 import robustopt as ro
 from robustopt_graph.fewshot.panel import EXPERTS, TRAITS
+from robustopt_graph.fewshot.spaces import REFERENCES
 
 _SCALES = 0, 0.25, 0.5, 1, 2
 _NEWTON_STEPS = 5
-_DOUBT = 3.0
-"""Outside meta-training, the log-odds of ``s = 0`` rise by this times ``1 - 1 / shots +
-max(log(shots / 5), 0)``: false certainty about noise costs a user more than the likelihood says."""
+_LEAST_TRUST = 0.01
+_DOUBT = 4.0
+"""In `Pool.decide`, the log-odds of ``s = 0`` rise by this times ``1 - 1 / shots``, since false
+certainty about noise costs a user more than the likelihood says."""
 
 
 class Pool(ro.SolvedHead):
-    """``p(class) = softmax(scores w)``, with the weights ``w`` solved for each task.
+    """``p(class) = softmax(scores w + b)``, with the weights ``w`` solved for each task.
 
     With ``t`` the traits of the graph and the task, and ``L`` the likelihood of held-out examples::
 
@@ -32,18 +34,19 @@ class Pool(ro.SolvedHead):
     So the examples first say whether the experts are to be believed at all, and then which. With
     one example a class the prior decides alone, and with thousands it hardly matters. The matrices
     ``mean``, ``scales`` and ``deviation`` are meta-learned; untrained, all experts weigh alike.
-    The shift is what `rehearse` learns from this graph's known classes.
+    The shift is what `rehearse` learns from this graph's known classes. `sizes` gives ``b``.
 
-    A sample is three tensors: ``scores [classes, experts]``; ``offsets [classes]``, which are
-    added to the logits and mask the classes that pad a batch; and ``traits``.
+    A sample is four tensors: ``scores [classes, experts]``; ``offsets [classes]``, which are
+    added to the logits and mask the classes that pad a batch; ``traits``; and `Panel.crowd`.
     """
 
     def __init__(self) -> None:
         super().__init__(nn.Identity())
-        self.head = nn.Parameter(torch.zeros(len(EXPERTS), dtype=torch.float32))
+        self.head = nn.Parameter(torch.empty(0, dtype=torch.float32))
         self.mean = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [0.5, 0.5]))
         self.deviation = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [-1.0, -1.0]))
         self.scales = nn.Parameter(_constant([0.0] * len(_SCALES)))
+        self.mixture = nn.Parameter(_constant([1.0, -1.0]))
 
     @classmethod
     def of(cls, prior: Mapping[str, Any]) -> "Pool":
@@ -57,15 +60,37 @@ class Pool(ro.SolvedHead):
         found = self.named_parameters()
         return {k: v.detach().double().round(decimals=3).tolist() for k, v in found if k != "head"}
 
-    def forward(self, scores: Tensor, offsets: Tensor, traits: Tensor) -> Tensor:
-        return scores @ self.head + offsets
+    def forward(self, scores: Tensor, offsets: Tensor, *_: Tensor) -> Tensor:
+        return scores @ self.head[: len(EXPERTS)] + self.head[len(EXPERTS) :] + offsets
 
     def embed(self, x: Any) -> Any:
         return x
 
     def solve(self, z: Any, y: Tensor) -> Tensor:
-        scores, offsets, traits = z
-        return self.weights(scores, y, traits[0], offsets, doubt=0)
+        scores, offsets, traits, crowd = z
+        weights = self.weights(scores, y, traits[0], offsets)
+        return torch.cat([weights, self.sizes(scores, y, traits[0], weights, crowd[0])])
+
+    def decide(
+        self,
+        scores: Tensor,
+        y: Tensor,
+        traits: Tensor,
+        crowd: Tensor | None,
+        shift: Tensor | float = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """Return ``w`` and ``b``, both shrunk by the chance that the labels are only noise.
+
+        That lowers the confidence and changes no label. Without a crowd, ``b`` is zero.
+        """
+        weights, sizes = self.weights(scores, y, traits, shift=shift), torch.zeros(1)
+        if crowd is not None:
+            sizes = self.sizes(scores, y, traits, weights, crowd)
+        likelihood = partial(_likelihood, _members(scores, y), 0)
+        noise = self._believed(scores, likelihood, _crossed(traits), shift)[1].softmax(0)[0]
+        doubt = _DOUBT * (1 - traits[TRAITS.index("1/shots")])
+        trust = (1 / (1 + noise * doubt.expm1())).clamp_min(_LEAST_TRUST)
+        return trust * weights, trust * sizes
 
     def weights(
         self,
@@ -74,20 +99,12 @@ class Pool(ro.SolvedHead):
         traits: Tensor,
         offsets: Tensor | float = 0,
         shift: Tensor | float = 0,
-        doubt: float = _DOUBT,
     ) -> Tensor:
         """Return ``w``, given held-out examples' scores and classes. Rows of zeros say nothing."""
-        truth = (y[:, None] == torch.arange(scores.shape[1])).to(scores.dtype)
-
-        def likelihood(logits: Tensor) -> Tensor:
-            return ((logits + offsets).log_softmax(-1) * truth).sum((-2, -1))
-
-        traits = _crossed(traits)
-        mean, scales = F.softplus(self.mean @ traits) + shift, traits.new_tensor(_SCALES)
-        evidence = likelihood(scales[:, None, None] * (scores @ mean))
-        lone = traits[TRAITS.index("1/shots")]
-        noise = doubt * (1 - lone - (5 * lone).clamp(1e-3, 1).log()) * (scales == 0)
-        scale = (self.scales @ traits + noise + evidence).softmax(0) @ scales
+        truth, traits = _members(scores, y), _crossed(traits)
+        likelihood = partial(_likelihood, truth, offsets)
+        mean, odds = self._believed(scores, likelihood, traits, shift)
+        scale = odds.softmax(0) @ traits.new_tensor(_SCALES)
         deviation = (scale + 0.2) * (self.deviation @ traits).exp()
         # In these units the prior is a standard normal around zero.
         base, x, u = scale * (scores @ mean), scores * deviation, torch.zeros_like(mean)
@@ -102,11 +119,59 @@ class Pool(ro.SolvedHead):
             u = (torch.arange(len(tried)) == gains.argmax()).to(u.dtype) @ tried
         return scale * mean + deviation * u
 
+    def sizes(
+        self, scores: Tensor, y: Tensor, traits: Tensor, weights: Tensor, crowd: Tensor
+    ) -> Tensor:
+        """Return ``b``, which favours a class that is commoner in the graph than in examples.
+
+        The graph's mean scores are those of the classes, mixed by their true shares. With ``M``
+        the held-out examples' mean weighted scores by class, ``n`` their numbers and ``p`` their
+        shares, ``g`` and ``v`` the graph's mean and total variance, all measured from ``p M``::
+
+            change = (M M^T + diag(exp(mixture_0 t) v / n + v / 50))^-1 M g
+            b      = softplus(mixture_1 t) asinh(2 change / (p + 1 / classes))
+
+        It fades where the classes are too many for the nodes that were sampled.
+        """
+        truth = _members(scores, y)
+        counts, spread = truth.sum(0), (crowd[1] * weights.square()).sum()
+        seen, shares = counts.sign(), counts / counts.sum().clamp_min(1)
+        means = truth.T @ (scores * weights).flatten(1) / counts.clamp_min(1)[:, None]
+        centre, classes = shares @ means, seen.sum().clamp_min(1)
+        means, away = seen[:, None] * (means - centre), (crowd[0] * weights).flatten() - centre
+        penalty, gain = self.mixture @ _crossed(traits)
+        gram, ridge = means @ means.T, spread * (penalty.exp() / counts.clamp_min(1) + 0.02)
+        ridge = ridge + 1e-4 * means.square().sum(1) + 1e-9
+        change = torch.linalg.solve(gram + ridge * torch.eye(len(gram)), means @ away)
+        voice = F.softplus(gain) * (spread > 0) * REFERENCES / (REFERENCES + 4 * classes)
+        return voice * torch.asinh(2 * change / (shares + 1 / classes))
+
+    def _believed(
+        self,
+        scores: Tensor,
+        likelihood: Callable[[Tensor], Tensor],
+        traits: Tensor,
+        shift: Tensor | float,
+    ) -> tuple[Tensor, Tensor]:
+        """Return ``m``, and the logits of ``q``."""
+        mean, scales = F.softplus(self.mean @ traits) + shift, traits.new_tensor(_SCALES)
+        return mean, self.scales @ traits + likelihood(scales[:, None, None] * (scores @ mean))
+
 
 @cache
 def shipped() -> dict[str, Any]:
     """Return the prior that ``benchmarks/pool_prior.py`` made."""
     return dict(json.loads(files(__package__).joinpath("pool.json").read_text()))
+
+
+def _members(scores: Tensor, y: Tensor) -> Tensor:
+    """Return the classes one-hot, and zeros for a row of padding."""
+    real = scores.abs().sum((1, 2))[:, None] > 0
+    return (real & (y[:, None] == torch.arange(scores.shape[1]))).to(scores.dtype)
+
+
+def _likelihood(truth: Tensor, offsets: Tensor | float, logits: Tensor) -> Tensor:
+    return ((logits + offsets).log_softmax(-1) * truth).sum((-2, -1))
 
 
 def _crossed(traits: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ METHOD = ro.Method(
         "query_adversary": None,
     },
     sharpness={"radius": 0.05, "probability": 0.1, "direction": "first-order", "adaptive": False},
-    training=ro.Training(steps=40, tasks=16, lr=0.04, validate_every=20, validation_tasks=200),
+    training=ro.Training(steps=40, tasks=16, lr=0.08, validate_every=20, validation_tasks=200),
     selection=_soft_accuracy,
 )
 

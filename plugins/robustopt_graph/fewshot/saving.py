@@ -7,17 +7,18 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 import torch
+from torch import Tensor
 
+from robustopt_graph.backbones.hop_mix import weights
 from robustopt_graph.fewshot.classifier import Classifier
-from robustopt_graph.fewshot.pool import shipped
 from robustopt_graph.fewshot.spaces import Spaces
 from robustopt_graph.files.storage import load_arrays, save_arrays
 from robustopt_graph.files.tables import File
 from robustopt_graph.graph import Graph
 
-_KIND, FORMAT = "few-shot model", 2
-"""Format 2 adds edge weights, and the pool's prior and shift. Format 1 gets the shipped one."""
+_KIND, FORMAT = "few-shot model", 3
 _SPARSE = "data", "indices", "indptr"
+_LIKENESS = "module.body.likeness"
 
 
 def save(path: File, classifier: Classifier) -> None:
@@ -45,18 +46,36 @@ def load(path: File, device: torch.device) -> Classifier:
         arrays[name] = sp.csr_array(tuple(arrays[f"{name}.{p}"] for p in _SPARSE), tuple(shape))
     ids, classes = (_index(metadata[key]) for key in ("ids", "classes"))
     links: Any = arrays["adjacency"]
-    weights = arrays.get("weights")
-    if weights is not None:
-        weights = sp.csr_array((weights, links.indices, links.indptr), links.shape)
-    graph = Graph(links, ids, arrays.get("features"), arrays["y"], classes, weights=weights)
+    strengths = arrays.get("weights")
+    if strengths is not None:
+        strengths = sp.csr_array((strengths, links.indices, links.indptr), links.shape)
+    graph = Graph(links, ids, arrays.get("features"), arrays["y"], classes, weights=strengths)
     prior = {
         name.removeprefix("prior."): torch.from_numpy(value)
         for name, value in arrays.items()
         if name.startswith("prior.")
     }
-    views, pool = torch.from_numpy(arrays["views"]).to(device), metadata.get("pool") or shipped()
+    views, spaces = torch.from_numpy(arrays["views"]), cache(partial(Spaces, graph))
+    if _LIKENESS in prior:
+        views, prior = _from_eleven_views(views, prior)
+        return Classifier(graph, views.to(device), prior, spaces)
     shift = torch.from_numpy(arrays["shift"]) if "shift" in arrays else None
-    return Classifier(graph, views, prior, cache(partial(Spaces, graph)), pool, shift)
+    return Classifier(graph, views.to(device), prior, spaces, metadata["pool"], shift)
+
+
+def _from_eleven_views(views: Tensor, prior: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Turn the views and the mixer of formats 1 and 2 into five that give the same embeddings.
+
+    They were six hops, the node's features, its place, and a lookalikes' view for the hops' sum and
+    for each of the last two. The hops pair up, and each lookalikes' view joins its own.
+    """
+    gain, tilt = (prior[f"module.body.{name}"] for name in ("gain", "tilt"))
+    own, alike = views[:, :8] * weights(gain, tilt), views[:, 8:] * prior[_LIKENESS]
+    hops = own[:, 0:6:2] + own[:, 1:6:2] + alike[:, :1] / 3
+    kept = [0, 2, 5, 6, 7]
+    prior = {name: value for name, value in prior.items() if name != _LIKENESS}
+    prior |= {"module.body.gain": gain[kept], "module.body.tilt": tilt[kept]}
+    return torch.cat([hops, own[:, 6:] + alike[:, 1:]], 1) / weights(gain, tilt)[kept], prior
 
 
 def _plain(name: Any) -> Any:

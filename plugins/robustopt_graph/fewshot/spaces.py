@@ -1,23 +1,24 @@
 """What the experts know of a graph before they see a label."""
 
-from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustopt_graph.backbones.hop_mix import WIDE, HopMix, Views
+from robustopt_graph.backbones.agreement import WIDE, Agreement
+from robustopt_graph.backbones.hop_mix import HopMix, Views
 from robustopt_graph.graph import Graph
 from robustopt_graph.limits import require_memory
-from robustopt_graph.propagation import as_tensor, hops, step_of
+from robustopt_graph.propagation import Step, as_tensor, step_of
 from robustopt_graph.reduction import features_of, structure
 
 _NARROW = 64
 """Up to this many columns are kept as they are, since a rule may rest on one of them."""
 _DEEP = 8
 _COLUMNS, _ROWS = 32, 20_000
-_REFERENCES = 512
+REFERENCES = 512
 
 
 class Spaces:
@@ -27,36 +28,38 @@ class Spaces:
         mean = D^-1 A X, on the 64 leading columns
         near = unit(S X)
         far  = unit(S^2 X)
-        deep = (unit . S)^8 of the 64 leading columns of X, half whitened
 
-    ``unit`` centres the rows and scales each to length 1. Doing so at every hop keeps hubs and
-    tight clusters from taking the variance.
+    ``unit`` centres the rows and scales each to length 1. Without features, ``X`` is 64
+    eigenvectors of the graph, and ``(unit . S)^8`` of the same, half whitened. Scaling at every
+    hop keeps hubs and tight clusters from taking the variance.
 
     Args:
         graph: The graph. Its labels are not read.
-        encoder: `HopMix`, fitted to it. By default it is fitted here.
+        agreement: The graph's `Agreement`, if it is fitted already.
 
     Attributes:
         spread: The step ``S``.
         order: A fixed random rank for each node, which decides folds and samples.
+        shuffled: The nodes in that order.
         references: The nodes on which scores are brought to one scale.
         traits: What the pool's prior is told of the graph, each from 0 to 1.
     """
 
     @torch.no_grad()
-    def __init__(self, graph: Graph, encoder: Views | None = None) -> None:
+    def __init__(self, graph: Graph, agreement: Agreement | None = None) -> None:
         require_memory("The default model", _floats(graph))
-        featured, step = graph.features is not None, step_of(graph)
-        x = features_of(graph) if featured else structure(graph, _NARROW).numpy()
-        encoder = encoder or Views(graph, x if featured else features_of(graph), step)
-        own = encoder.reduce(as_tensor(x))
-        self.spread = encoder.gated(own, step)[1] if featured else step
-        leading = _unit(own[:, :_NARROW])
-        leading = _unit(leading / (leading.square().mean(0) + 1e-12) ** 0.25)
-        (self.deep,) = deque(hops(lambda z: _unit(self.spread(z)), leading, _DEEP), 1)
-        self.narrow = narrow = featured and x.shape[1] <= _NARROW
-        self.own = _standardised(as_tensor(x).to_dense()) if narrow else _unit(own)
-        del own, leading
+        step = step_of(graph)
+        x = None if graph.features is None else features_of(graph)
+        self.narrow = narrow = x is not None and x.shape[1] <= _NARROW
+        self.spread: Callable[[Tensor], Tensor] = step
+        if x is None:
+            self.own, linked = _places(graph, step), 0.0
+        else:
+            agreement = agreement or Agreement(graph, x, step)
+            own, linked = agreement.reduce(as_tensor(x)), agreement.linked
+            self.spread = agreement.gated(own, step)[1]
+            self.own = _standardised(as_tensor(x).to_dense()) if narrow else _unit(own)
+            del own
         self.links = graph.weighted
         strength = torch.from_numpy(self.links.sum(1)).float()[:, None]
         self.degree = _standardised(strength.log1p())
@@ -72,11 +75,11 @@ class Spaces:
                 kept[:, columns] = hop - hop.mean(0)
         for rows in *self.near.split(_ROWS), *self.far.split(_ROWS):
             rows.copy_(F.normalize(rows.float(), eps=1e-6))
-        self.place = _unit(self.spread(encoder.place))
         self.order = np.random.default_rng(0).permutation(len(graph))
-        self.references = np.flatnonzero(self.order < _REFERENCES)
+        self.shuffled = self.order.argsort()
+        self.references = self.shuffled[:REFERENCES]
         sparsity = 8 / (8 + float(graph.degree.mean()))
-        self.traits = [float(featured), float(narrow), featured * encoder.linked, sparsity]
+        self.traits = [float(x is not None), float(narrow), linked, sparsity]
 
     def __len__(self) -> int:
         return len(self.order)
@@ -90,11 +93,19 @@ def prepare(graph: Graph, encoder: Views | None = None) -> tuple[Tensor, Spaces]
     encoder = encoder or Views(graph, x, step)
     views = encoder(as_tensor(x), step)
     del x, step
-    return views, Spaces(graph, encoder)
+    return views, Spaces(graph, encoder.agreement)
 
 
 def _floats(graph: Graph) -> int:
-    return (5 * min(graph.width, WIDE) + 700) * len(graph) + 6 * graph.adjacency.nnz
+    return (5 * min(graph.width, WIDE) + 500) * len(graph) + 6 * graph.adjacency.nnz
+
+
+def _places(graph: Graph, step: Step) -> Tensor:
+    x = _unit(structure(graph, _NARROW))
+    deep = _unit(x / (x.square().mean(0) + 1e-12) ** 0.25)
+    for _ in range(_DEEP):
+        deep = _unit(step(deep))
+    return _unit(torch.cat([x, deep], 1))
 
 
 def _unit(x: Tensor) -> Tensor:
