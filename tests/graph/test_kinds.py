@@ -6,18 +6,9 @@ import robustopt_graph as rg
 RATINGS = "7,7\n7,8\n8,7\n9,8\n"
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_text(content)
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize("header", ["userId,movieId", "shop_id,brand_id", "User,Item"])
 def test_two_kinds_that_share_numbers_are_refused(file, header):
-    edges = file("e.csv", f"{header}\n{RATINGS}")
+    edges = file(f"{header}\n{RATINGS}", "e.csv")
     with pytest.raises(ValueError, match=r"line 2: '7' is in both.*--node-kinds two"):
         rg.read_graph(edges)
     assert len(rg.read_graph(edges, node_kinds="one")) == 3
@@ -28,28 +19,28 @@ def test_two_kinds_that_share_numbers_are_refused(file, header):
     "header", ["id_1,id_2", "user1,user2", "user_a,user_b", "user_id,friend_id", "fromId,toId"]
 )
 def test_two_ends_of_one_kind_are_read_without_a_doubt(file, caplog, header):
-    assert len(rg.read_graph(file("e.csv", f"{header}\n{RATINGS}"))) == 3
+    assert len(rg.read_graph(file(f"{header}\n{RATINGS}", "e.csv"))) == 3
     assert "--node-kinds" not in caplog.text
 
 
 def test_the_kinds_keep_their_names_beside_an_empty_column(file):
-    edges = file("e.csv", "userId,movieId,rating\n7,7,\n7,8,\n")
+    edges = file("userId,movieId,rating\n7,7,\n7,8,\n", "e.csv")
     assert rg.read_graph(edges, node_kinds="two").ids.tolist() == ["user:7", "movie:7", "movie:8"]
 
 
 def test_other_names_merge_with_a_warning(file, caplog):
-    assert len(rg.read_graph(file("e.csv", f"gene,disease\n{RATINGS}"))) == 3
+    assert len(rg.read_graph(file(f"gene,disease\n{RATINGS}", "e.csv"))) == 3
     assert "--node-kinds two" in caplog.text
 
 
 def test_a_table_of_one_kind_finds_its_nodes_by_its_header(file):
     graph = rg.read_graph(
-        file("e.csv", f"userId,movieId\n{RATINGS}"),
+        file(f"userId,movieId\n{RATINGS}", "e.csv"),
         [
-            file("u.csv", "user_id,age\n7,30\n8,40\n9,50\n"),
-            file("m.csv", "id,year\nmovie:7,1999\n"),
+            file("user_id,age\n7,30\n8,40\n9,50\n", "u.csv"),
+            file("id,year\nmovie:7,1999\n", "m.csv"),
         ],
-        file("y.csv", "movieId,genre\n7,Drama\n8,Comedy\n"),
+        file("movieId,genre\n7,Drama\n8,Comedy\n", "y.csv"),
         node_kinds="two",
     )
     nodes = graph.locate(["user:7", "movie:7"])
