@@ -67,3 +67,21 @@ def test_a_run_of_format_1_goes_on_with_the_defaults_that_it_began_with(root, tm
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert losses[0] != pytest.approx(losses[2], rel=1e-3)
+
+
+@pytest.mark.parametrize("backbone", ["graphsage", "gcn", "smoothed"])
+def test_a_graph_run_of_format_1_resumes_on_the_inputs_that_it_had(root, tmp_path, backbone):
+    output = shutil.copytree(root / "tests/stored/graph-runs-1" / backbone, tmp_path / "run")
+    config = ro.Config.load(output / "job.yaml")
+    longer = config.replace(training=config.training.replace(steps=4))
+    old = {"adversary": "wasserstein", "query_adversary": None}
+    resumed, afresh = longer.replace(output=output).run(), longer.replace(adaptation=old).run()
+    losses = [[row["loss"] for row in run.history["robust"][1:]] for run in (resumed, afresh)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_a_hop_mix_run_of_format_1_gives_its_trained_mixer(root, tmp_path):
+    output = shutil.copytree(root / "tests/stored/graph-runs-1/hop-mix", tmp_path / "run")
+    stored = torch.load(output / "robust/checkpoint.pt")["state"]["best"][0][1]
+    mixer = ro.Config.load(output / "job.yaml").replace(output=output).trained().learner.module.body
+    assert torch.equal(mixer.gain[:4], stored["module.body.gain"][[0, 2, 5, 6]])

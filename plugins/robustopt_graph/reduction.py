@@ -56,12 +56,12 @@ class Reduction:
     @classmethod
     def fit(cls, x: Matrix, width: int) -> "Reduction":
         """Fit to what `features_of` returns."""
-        sample = x[_some(x.shape[0])] if x.shape[0] > _SAMPLE else x
+        sample = sampled(x)
         mean, square, cube = _moments(sample)
-        unit = _ratio(cube, square)
-        share = _ratio(square, unit**2)
+        unit = ratio(cube, square)
+        share = ratio(square, unit**2)
         sparsity = max(1 - float(share.mean()) / _DENSE, 0)
-        scale = _ratio(1, np.maximum(unit, _FLOOR * sparsity * np.median(unit)))
+        scale = ratio(1, np.maximum(unit, _FLOOR * sparsity * np.median(unit)))
         rarity = 1 + np.log((1 + x.shape[0]) / (1 + x.shape[0] * share))
         scaling, weights, centre = (torch.tensor(v).float() for v in (scale, rarity, mean * scale))
         weighing = cls(scaling, weights, centre, sparsity, torch.empty(0))
@@ -107,12 +107,6 @@ def features_of(graph: Graph) -> Matrix:
     return x
 
 
-def reduced(graph: Graph, width: int) -> Tensor:
-    """Return the nodes' `Reduction`, ``[nodes, width]`` or narrower."""
-    x = features_of(graph)
-    return Reduction.fit(x, width)(as_tensor(x))
-
-
 def structure(graph: Graph, width: int = 32, rounds: int = 8) -> Tensor:
     """Return the leading eigenvectors of the adjacency matrix, weighted by their eigenvalues.
 
@@ -145,8 +139,11 @@ def levelled(x: Tensor) -> Tensor:
     return x * (squares + 0.1 * squares.mean() + 1e-30).rsqrt()
 
 
-def _some(nodes: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).choice(nodes, _SAMPLE, replace=False))
+def sampled(x: Matrix) -> Matrix:
+    """Return the rows from which weights and directions are estimated."""
+    if x.shape[0] <= _SAMPLE:
+        return x
+    return x[np.sort(np.random.default_rng(0).choice(x.shape[0], _SAMPLE, replace=False))]
 
 
 def _directions(z: Tensor, centre: Tensor, length: Tensor, width: int) -> Tensor:
@@ -204,6 +201,6 @@ def _shrunk(x: Tensor, knee: Tensor) -> Tensor:
     return x - (x / (1 + (x / knee).square())).detach()
 
 
-def _ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:
+def ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:
     """Divide, and give a column that never varies no weight."""
     return above / np.where(below > 1e-30, below, np.inf)

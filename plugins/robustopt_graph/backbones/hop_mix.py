@@ -1,6 +1,7 @@
 """The default backbone: label-free views of each node, and a small prior that mixes them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,8 @@ from robustopt_graph.reduction import Reduction, levelled
 
 DEPTHS = 0, 2, 16
 _VIEWS = len(DEPTHS) + 2
+OF_ELEVEN = [0, 2, 5, 6, 7]
+"""The rows of a stored mixer of eleven views that weigh today's five."""
 
 
 class HopMix(Propagated):
@@ -72,6 +75,11 @@ class Mixer(nn.Module):
         self.gain = nn.Parameter(torch.zeros(_VIEWS, 1))
         self.tilt = nn.Parameter(torch.zeros(_VIEWS, 1))
         self.lift = nn.Parameter(torch.tensor(0.1))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if state.pop(f"{prefix}likeness", None) is not None:
+            state |= {prefix + name: state[prefix + name][OF_ELEVEN] for name in ("gain", "tilt")}
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, views: Tensor) -> Tensor:
         spread, others = (views * weights(self.gain, self.tilt)).split(len(DEPTHS), -2)

@@ -14,9 +14,10 @@ from torch_geometric.nn import SAGEConv
 from torch_geometric.nn.aggr import Aggregation
 
 import robustopt as ro
+from robustopt_graph.classical import classical
 from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.propagation import as_tensor, smoothing_matrix
-from robustopt_graph.reduction import reduced
+from robustopt_graph.reduction import features_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class _Sampled(ro.Settings):
     width: PositiveInt = 64
 
     def _features(self, graph: Graph) -> Tensor:
-        x = reduced(graph, self.width)
+        raw = features_of(graph)
+        x = classical(raw, self.width)(as_tensor(raw))
         return F.normalize(x - x.mean(0))
 
 

@@ -21,7 +21,7 @@ from robustopt_graph.propagation import WeightedStep, as_tensor, step_of
 from robustopt_graph.prototypes import ProtoMAML, soft_error
 from robustopt_graph.reduction import features_of
 
-_OTHER = Smoothed(hops=2)
+_OTHER = Smoothed(hops=2, tfidf=False)
 """Transfer attacks are computed on this model, which trusts every edge."""
 _STEEPEST = 0.45, 0.1, 0.01
 

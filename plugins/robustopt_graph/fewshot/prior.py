@@ -43,7 +43,7 @@ METHOD = ro.Method(
 class AllKnownClasses:
     """Tests as ``episodes`` does, and trains on every class that it does not test on.
 
-    Twenty numbers hardly overfit, so classes set aside for validation would only be missed.
+    Eleven numbers hardly overfit, so classes set aside for validation would only be missed.
     """
 
     episodes: Episodes

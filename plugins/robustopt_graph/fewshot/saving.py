@@ -9,7 +9,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from robustopt_graph.backbones.hop_mix import weights
+from robustopt_graph.backbones.hop_mix import OF_ELEVEN, weights
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.spaces import Spaces
 from robustopt_graph.files.storage import load_arrays, save_arrays
@@ -72,10 +72,10 @@ def _from_eleven_views(views: Tensor, prior: dict[str, Tensor]) -> tuple[Tensor,
     gain, tilt = (prior[f"module.body.{name}"] for name in ("gain", "tilt"))
     own, alike = views[:, :8] * weights(gain, tilt), views[:, 8:] * prior[_LIKENESS]
     hops = own[:, 0:6:2] + own[:, 1:6:2] + alike[:, :1] / 3
-    kept = [0, 2, 5, 6, 7]
+    gain, tilt = gain[OF_ELEVEN], tilt[OF_ELEVEN]
     prior = {name: value for name, value in prior.items() if name != _LIKENESS}
-    prior |= {"module.body.gain": gain[kept], "module.body.tilt": tilt[kept]}
-    return torch.cat([hops, own[:, 6:] + alike[:, 1:]], 1) / weights(gain, tilt)[kept], prior
+    prior |= {"module.body.gain": gain, "module.body.tilt": tilt}
+    return torch.cat([hops, own[:, 6:] + alike[:, 1:]], 1) / weights(gain, tilt), prior
 
 
 def _plain(name: Any) -> Any:
