@@ -1,7 +1,7 @@
 """Choose the wrappers' defaults on data that wrappers.py does not test on.
 
-That is three other graphs, and the validation classes of CLINC150 and Omniglot. The default is
-the setting with the largest mean gain under attack, among those that lose no clean accuracy.
+That is three other graphs, and the validation classes of CLINC150 and Omniglot. The
+adversary's default is the setting with the largest sum of its mean gains, clean and attacked.
 """
 
 from dataclasses import dataclass, replace

@@ -1,6 +1,6 @@
 """Brings features of any kind, or the links alone, to a few dense columns. It reads no label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -69,7 +69,7 @@ class Reduction:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Reduce a dense or a sparse tensor."""
-        parts = map(self._weighted, [x] if x.is_sparse_csr else x.split(_SAMPLE))
+        parts = map(self._weighted, _chunks(x))
         return torch.cat([(z @ self.basis - c @ self.basis) / length for z, c, length in parts])
 
     def averaged(self, x: Tensor, vectors: Tensor) -> Tensor:
@@ -77,8 +77,10 @@ class Reduction:
 
         Columns are centred as far as they are dense, so words give their mean vector.
         """
-        u, centre = self._faded(x), (1 - self.sparsity) * self.mean
-        return (u @ vectors - centre @ vectors) / (_summed(torch.abs, u, centre) + 0.1)
+        parts, c = map(self._faded, _chunks(x)), (1 - self.sparsity) * self.mean
+        return torch.cat(
+            [(u @ vectors - c @ vectors) / (_summed(torch.abs, u, c) + 0.1) for u in parts]
+        )
 
     def _weighted(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``z``, as sparse as ``x``, the centre of its rows, and their distances from it."""
@@ -170,6 +172,10 @@ def _moments(x: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         away = np.abs(x.data - mean[x.indices])
         square, cube = (total(away**power) + zeros * np.abs(mean) ** power for power in (2, 3))
     return mean, square / x.shape[0], cube / x.shape[0]
+
+
+def _chunks(x: Tensor) -> Sequence[Tensor]:
+    return [x] if x.is_sparse_csr else x.split(_SAMPLE)
 
 
 def _rescaled(x: Tensor, scale: Tensor) -> Tensor:
