@@ -63,8 +63,8 @@ class Repair(ro.Settings):
             }
         else:
             rng = np.random.default_rng(seed)
-            chosen, links = choice.choose(problem, self.similarity, promises, rng)
             model, turned = Ranking.fit(problem, self.similarity, rng)
+            chosen, links = choice.choose(problem, turned, self.similarity, promises, rng)
             tails = choice.candidate(chosen, problem, turned, promises)
             tails = np.where(stand_in, promises.kept(tails, own), tails)
             decision |= {"similarity": self.similarity, "chosen": chosen, "held_out_links": links}
@@ -137,6 +137,6 @@ class Fitted:
         reason = (
             f"the best candidate on {said['held_out_links']} held-out links"
             if said["held_out_links"]
-            else "the usual choice, as the vectors remember their links or too few can be held out"
+            else "on no held-out links, as the vectors remember them or there are too few"
         )
         return f"Tails for {said['similarity']} ranking: {said['chosen']}, {reason}."

@@ -9,7 +9,10 @@ import scipy.sparse as sp
 import robustopt_tail as tail
 from robustopt_graph import Vectors, as_graph
 from robustopt_tail import neighbours
+from robustopt_tail.geometry import unit
+from robustopt_tail.promises import Promises
 from robustopt_tail.ranking import choice
+from robustopt_tail.ranking.closure import closure
 from robustopt_tail.smoothing.estimate import restored
 
 OBJECTIVES = ["classification", "links"]
@@ -80,6 +83,33 @@ def test_the_links_objective_ranks_held_out_links_best(graph, similarity):
     )
     base, mean, links = (row["MRR"] for row in report.results())
     assert links > max(base, mean)
+
+
+def test_closure_is_the_share_of_two_step_walks_that_end_among_the_best_ranked():
+    # Node 0 hangs on a hub with 20 other leaves, which lie nearer to it than any other node.
+    links = as_graph(nx.disjoint_union(nx.star_graph([1, 0, *range(2, 22)]), nx.path_graph(30)))
+    leaf, x = (
+        np.flatnonzero(links.degree == 1)[:1],
+        np.eye(2, dtype=np.float32)[[0] * 22 + [1] * 30],
+    )
+    problem = tail.Problem(links.adjacency, x)
+    assert closure(problem, x, leaf, "cosine") == pytest.approx(100 * 10 / 20)
+    x[leaf] = x[-1]
+    assert closure(problem, x, leaf, "cosine") == 0
+
+
+def test_a_turn_that_would_open_triangles_is_not_taken():
+    links = as_graph(nx.connected_watts_strogatz_graph(600, 4, 0.05, seed=0))
+    problem, rng = (
+        tail.Problem(links.adjacency, tail.DeepWalk(width=32)(links)),
+        np.random.default_rng(0),
+    )
+    own = unit(problem.x[problem.tails])
+    harmless, harmful = (
+        choice.choose(problem, turned, "cosine", Promises(), rng)[0]
+        for turned in (own, rng.permutation(own))
+    )
+    assert harmless == choice.USUAL != harmful
 
 
 def test_held_out_links_choose_only_for_vectors_that_were_not_made_from_them(graph, x):

@@ -1,4 +1,4 @@
-"""Chooses on held-out links how far tails turn, where such links can tell."""
+"""Chooses how far tails turn, on held-out links where such links can tell."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from robustopt_tail.geometry import lengths, unit
 from robustopt_tail.problem import Problem, Similarity
 from robustopt_tail.promises import Promises
 from robustopt_tail.ranking.ascent import Ranking
+from robustopt_tail.ranking.closure import closure
 
 UNTOUCHED, MEAN, USUAL = "untouched", "neighbour mean", "mostly turned"
 
@@ -50,17 +51,19 @@ def candidate(name: str, problem: Problem, turned: np.ndarray, promises: Promise
 
 
 def choose(
-    problem: Problem, similarity: Similarity, promises: Promises, rng: Generator
+    problem: Problem, turned: np.ndarray, similarity: Similarity, promises: Promises, rng: Generator
 ) -> tuple[str, int]:
     """Return the best candidate, and the number of held-out links that chose it.
 
     The best has the largest sum of its mean and its least lead, in hits@10, recall@20 and MRR,
     over the better of the untouched vectors and their neighbours' mean. With too few links to
-    spare, or vectors that remember them, the choice is `USUAL`, on no links.
+    spare the choice is `USUAL`, and for vectors that remember them `_harmless`, both on no links.
     """
     spare = (problem.degree >= 2) & (problem.degree <= problem.max_degree + 1)
-    if spare.sum() < _FEWEST_LINKS or remembers_links(problem):
+    if spare.sum() < _FEWEST_LINKS:
         return USUAL, 0
+    if remembers_links(problem):
+        return _harmless(problem, turned, similarity, promises, rng), 0
     try:
         held = HeldOutLinks.of(problem.graph, rng, problem.max_degree)
     except ValueError:
@@ -77,6 +80,23 @@ def choose(
     )[["hits@10", "recall@20", "MRR"]]
     leads = scores - scores[:2].max()
     return names[(leads.mean(axis=1) + leads.min(axis=1)).argmax()], len(held.queries)
+
+
+def _harmless(
+    problem: Problem, turned: np.ndarray, similarity: Similarity, promises: Promises, rng: Generator
+) -> str:
+    """Return the farthest turn that costs at most a point of `closure`."""
+    queries = problem.tails[problem.known[problem.tails]]
+    queries = rng.permutation(queries)[: min(_SAMPLE, max(_MOST_PAIRS // len(problem.x), 100))]
+    # Between users and items there are no triangles.
+    if len(queries) < _FEWEST_LINKS or neighbours.sides(problem.links).any():
+        return USUAL
+    least = closure(problem, problem.x, queries, similarity) - 1
+    for name in USUAL, "half turned", "slightly turned":
+        x = problem.with_tails(candidate(name, problem, turned, promises))
+        if closure(problem, x, queries, similarity) >= least:
+            return name
+    return UNTOUCHED
 
 
 def remembers_links(problem: Problem) -> bool:
