@@ -6,6 +6,8 @@ import scipy.sparse as sp
 import torch
 
 import robustopt_graph as graph
+from robustopt_graph.fewshot import experts
+from robustopt_graph.fewshot.spaces import Spaces
 
 SUPPORT = {4: "fraud", 5: "ok"}
 QUERIES = [node for node in range(6, 360) if node % 6 >= 4]
@@ -129,6 +131,19 @@ def test_labels_spread_over_links_that_the_features_know_nothing_of():
     data = graph.Graph.of(edges, pd.RangeIndex(1200), rng.normal(size=(1200, 4)))
     table = graph.fit(data).predict(pd.Series(y)[::3])
     assert (table.label == y[table.node]).mean() > 0.97
+
+
+def test_labels_of_too_many_classes_for_a_column_each_still_spread(make_graph, monkeypatch):
+    data = graph.as_graph(make_graph(classes=200, size=20, signal=0))
+    spaces, examples, queries = Spaces(data), np.arange(2000), np.arange(2000, 4000)
+
+    def accuracy():
+        scores = experts.spreading(spaces, examples, data.y[examples])(queries)
+        return np.mean(scores.argmax(1).numpy() == data.y[queries])
+
+    exact = accuracy()
+    monkeypatch.setattr(experts, "_MOST_CELLS", 64 * len(data))
+    assert exact - 0.05 < accuracy() != exact > 0.9
 
 
 def test_links_that_cross_classes_count_too():

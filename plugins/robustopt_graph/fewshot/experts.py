@@ -18,8 +18,8 @@ from robustopt_graph.prototypes import Prototypes
 
 Scores = Callable[[np.ndarray], Tensor]
 
-_MOST_CELLS = 2**26
-"""Labels are not spread through the whole graph if nodes times classes exceed this."""
+_MOST_CELLS, _SHORTEST_CODE = 2**26, 32
+"""The most numbers that spread through the graph, and the fewest for each node."""
 _MOST_EXAMPLES = 20_000
 _STEPS, _DECAY = 20, 0.95
 _TREES, _TREE_COLUMNS, _TREE_CLASSES = 40, 24, 100
@@ -60,22 +60,35 @@ def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
     """Label propagation: the logarithm of ``sum_t (0.95 S)^t Y``.
 
     It is centred for each class on the nodes that it reaches, or else the class whose
-    examples lie nearest a hub would take them all.
+    examples lie nearest a hub would take them all. If a column for each class is too much,
+    shorter random codes of the classes spread instead.
     """
-    ways = int(y.max()) + 1
-    if len(spaces) * ways > _MOST_CELLS:
-        return _silent(ways)
-    seeds = torch.from_numpy(_one_hot(spaces, nodes, y).toarray())
-    heat = seeds
+    seeds, width = _one_hot(spaces, nodes, y), max(_MOST_CELLS // len(spaces), _SHORTEST_CODE)
+    codes = None
+    if seeds.shape[1] > width:
+        codes = F.normalize(
+            torch.randn(
+                seeds.shape[1],
+                width,
+                generator=torch.Generator().manual_seed(0),
+                dtype=torch.float32,
+            )
+        )
+    heat = start = torch.from_numpy(seeds.toarray() if codes is None else seeds @ codes.numpy())
     for _ in range(_STEPS):
-        heat = torch.add(seeds, spaces.spread(heat), alpha=_DECAY)
-    sample = heat[spaces.references]
-    floor = 1e-4 * heat.mean(0)
+        heat = torch.add(start, spaces.spread(heat), alpha=_DECAY)
+
+    def reaching(queries: np.ndarray) -> Tensor:
+        return heat[queries] if codes is None else (heat[queries] @ codes.T).relu()
+
+    sample = reaching(spaces.references)
+    # Under the floor lies the far edge of the spread, or the noise of the codes.
+    floor = 1e-4 * heat.mean(0) if codes is None else 5 * sample.mean() + 1e-20
     reached = sample[sample.sum(1) > 0]
     centre = (reached + floor).log().sum(0) / max(len(reached), 1)
 
     def logs(queries: np.ndarray) -> Tensor:
-        found = heat[queries]
+        found = reaching(queries)
         return ((found + floor).log() - centre) * (found.sum(1, True) > 0)
 
     return _levelled(spaces, logs)

@@ -97,7 +97,7 @@ def prepare(graph: Graph, encoder: Views | None = None) -> tuple[Tensor, Spaces]
 
 
 def _floats(graph: Graph) -> int:
-    return (5 * min(graph.width, WIDE) + 500) * len(graph) + 6 * graph.adjacency.nnz
+    return (5 * min(graph.width, WIDE) + 700) * len(graph) + 6 * graph.adjacency.nnz
 
 
 def _places(graph: Graph, step: Step) -> Tensor:
