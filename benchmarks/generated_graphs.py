@@ -26,10 +26,9 @@ def generated(rng):
     source = rng.choice(nodes, int(nodes * np.exp(rng.uniform(0.4, 2.8))), p=_shares(activity))
     target = rng.choice(nodes, len(source), p=_shares(activity))
     groups = np.arange(ways * subgroups)
-    partner = groups if links == "within" else (groups + subgroups) % len(groups)
+    partner = (groups + subgroups) % len(groups) if links == "across" else groups
     ordered = rng.random(len(source)) < (0 if links == "random" else rng.uniform(0.3, 0.9))
     block = rng.permutation(group) if links == "other" else group
-    partner = groups if links == "other" else partner
     for each in np.unique(block):
         members, chosen = np.flatnonzero(block == each), ordered & (partner[block[source]] == each)
         target[chosen] = rng.choice(members, chosen.sum(), p=_shares(activity[members]))

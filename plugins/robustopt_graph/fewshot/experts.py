@@ -66,14 +66,8 @@ def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
     seeds, width = _one_hot(spaces, nodes, y), max(_MOST_CELLS // len(spaces), _SHORTEST_CODE)
     codes = None
     if seeds.shape[1] > width:
-        codes = F.normalize(
-            torch.randn(
-                seeds.shape[1],
-                width,
-                generator=torch.Generator().manual_seed(0),
-                dtype=torch.float32,
-            )
-        )
+        rng = torch.Generator().manual_seed(0)
+        codes = F.normalize(torch.randn(seeds.shape[1], width, generator=rng, dtype=torch.float32))
     heat = start = torch.from_numpy(seeds.toarray() if codes is None else seeds @ codes.numpy())
     for _ in range(_STEPS):
         heat = torch.add(start, spaces.spread(heat), alpha=_DECAY)

@@ -73,9 +73,10 @@ def choose(
     some = slice(max(_MOST_PAIRS // len(problem.x), _SAMPLE // 2))
     held = HeldOutLinks(held.graph, held.queries[some], held.answers[some], held.rivals[:, some])
     rest = replace(problem, links=held.graph.adjacency)
-    turned, names = Ranking.fit(rest, similarity, rng)[1], [UNTOUCHED, MEAN, *_MIXES]
+    # The given turn has seen the held-out links, so the candidates use one that has not.
+    blind, names = Ranking.fit(rest, similarity, rng)[1], [UNTOUCHED, MEAN, *_MIXES]
     scores = pd.DataFrame(
-        held.score(rest.with_tails(candidate(name, rest, turned, promises)), similarity)
+        held.score(rest.with_tails(candidate(name, rest, blind, promises)), similarity)
         for name in names
     )[["hits@10", "recall@20", "MRR"]]
     leads = scores - scores[:2].max()
