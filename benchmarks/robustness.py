@@ -1,5 +1,6 @@
 """The default graph model under each attack on its edges or its raw features."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 import robustopt as ro
 import robustopt_graph as graph
 from cells import shown
+from defence_prior import CLEAN, UNTRAINED
 from pool_prior import held_out_prior
 from robustopt_graph.evaluation.attacks import Attacker, flipped
 from robustopt_graph.evaluation.default import Default, Pooled
@@ -40,9 +42,10 @@ class Each:
         return worst["worst"]
 
 
-def measure(name, kind, pairs, seeds):
+def measure(name, kind, pairs, seeds, defence):
     """Return ``[seeds × pairs, episodes]`` accuracies by attack."""
-    data, model = graph.as_graph(graph.load_dataset(name)), Default(pool=held_out_prior(name))
+    data = graph.as_graph(graph.load_dataset(name))
+    model = Default(pool=held_out_prior(name), defence=defence)
     attacker, scores = Attacker(model, data), defaultdict(list)
     if kind == "random":
         noisy = [(f"{s:.0%}", model.prepare(flipped(data, s, 0))) for s in (0.1, 0.25, 0.5)]
@@ -66,8 +69,16 @@ def measure(name, kind, pairs, seeds):
 @click.argument("datasets", nargs=-1, required=True)
 @click.option("--pairs", default=6, show_default=True, help="Pairs of test classes for each seed.")
 @click.option("--seeds", default=1, show_default=True)
-def main(kind, datasets, pairs, seeds):
-    columns = [measure(name, kind, pairs, seeds) for name in datasets]
+@click.option(
+    "--defence",
+    type=click.Choice(["shipped", "clean", "untrained"]),
+    default="shipped",
+    show_default=True,
+    help="The clean one was trained without attacks.",
+)
+def main(kind, datasets, pairs, seeds, defence):
+    numbers = {"shipped": None, "clean": json.loads(CLEAN.read_text()), "untrained": UNTRAINED}
+    columns = [measure(name, kind, pairs, seeds, numbers[defence]) for name in datasets]
 
     def cell(found, attack):
         if attack == "none":

@@ -38,8 +38,9 @@ def test_a_few_shot_model_with_eleven_views_keeps_its_embeddings(root, version):
     torch.testing.assert_close(graph.load(path).embeddings, expected)
 
 
-def test_a_few_shot_model_of_format_3_predicts_as_it_did(root):
-    model = graph.load(root / "tests/stored/few-shot-3.safetensors")
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_few_shot_model_with_a_pool_predicts_as_it_did(root, version):
+    model = graph.load(root / f"tests/stored/few-shot-{version}.safetensors")
     assert model.predict(nodes=["n8", "n32"]).label.tolist() == ["left", "right"]
 
 

@@ -16,8 +16,6 @@ _SAMPLE = 50_000
 """Weights and directions are estimated from at most this many nodes."""
 _DENSE = 0.3
 """Features whose columns have this mean share are not sparse at all. A Gaussian has 0.39."""
-_KNEE = 0.08
-"""In sparse features, an entry of this share of its row's length is halved."""
 _FLOOR = 0.7
 """In sparse features, no unit is below this share of the median, or noise would be magnified."""
 
@@ -32,12 +30,14 @@ class Reduction:
         unit  = E d^3 / E d^2
         share = E d^2 / unit^2
         u     = x / unit
-        z     = (1 - log share) u^3 / (u^2 + (knee |u_row|)^2)
+        k     = sparsity min(knee |u_row|, half of the row's own unit)
+        z     = (1 - log share) u^5 / (u^4 + k^4)
 
     Rows of ``z`` are then centred and brought to unit length. For a rare word the unit is 1 and
     the share is its document frequency, which gives TF-IDF; Gaussian columns are standardised.
-    The knee, and a floor under the units, grow from zero as the mean share falls. So the units of
-    dense columns never matter, and in sparse features faint entries count for little.
+    ``k``, and a floor under the units, grow from zero as the mean share falls. So the units of
+    dense columns never matter, and in sparse features faint entries count for little. The row's
+    unit bounds ``k``, since every word of a long text is faint beside the whole.
 
     Attributes:
         scale: One over each column's unit.
@@ -45,6 +45,7 @@ class Reduction:
         mean: Each column's mean, in its unit.
         sparsity: From 0 for dense features to 1 for rare words.
         basis: The directions, ``[features, width]``.
+        knee: That of a `Defence`. Without one, ``k`` is zero.
     """
 
     scale: Tensor
@@ -52,9 +53,11 @@ class Reduction:
     mean: Tensor
     sparsity: float
     basis: Tensor
+    knee: Tensor | None
 
     @classmethod
-    def fit(cls, x: Matrix, width: int) -> "Reduction":
+    @torch.no_grad()
+    def fit(cls, x: Matrix, width: int, knee: Tensor | None = None) -> "Reduction":
         """Fit to what `features_of` returns."""
         sample = sampled(x)
         mean, square, cube = _moments(sample)
@@ -64,7 +67,7 @@ class Reduction:
         scale = ratio(1, np.maximum(unit, _FLOOR * sparsity * np.median(unit)))
         rarity = 1 + np.log((1 + x.shape[0]) / (1 + x.shape[0] * share))
         scaling, weights, centre = (torch.tensor(v).float() for v in (scale, rarity, mean * scale))
-        weighing = cls(scaling, weights, centre, sparsity, torch.empty(0))
+        weighing = cls(scaling, weights, centre, sparsity, torch.empty(0), knee)
         return replace(weighing, basis=_directions(*weighing._weighted(as_tensor(sample)), width))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -89,7 +92,11 @@ class Reduction:
 
     def _faded(self, x: Tensor) -> Tensor:
         u = _rescaled(x, self.scale)
-        return _shrunk(u, _KNEE * self.sparsity * _distances(u, self.mean)) if self.sparsity else u
+        if self.knee is None or not self.sparsity:
+            return u
+        length = _distances(u.detach(), self.mean)
+        unit = (_summed(lambda d: d.abs() ** 3, u.detach(), self.mean) + 0.001) / length.square()
+        return _shrunk(u, self.sparsity * torch.minimum(self.knee * length, unit / 2))
 
 
 def features_of(graph: Graph) -> Matrix:
@@ -197,14 +204,15 @@ def _summed(size: Callable[[Tensor], Tensor], x: Tensor, centre: Tensor) -> Tens
 
 
 def _shrunk(x: Tensor, knee: Tensor) -> Tensor:
-    """Return ``x^3 / (x^2 + knee^2)``, with a knee for each row.
+    """Return ``x^5 / (x^4 + knee^4)``, with a knee for each row.
 
-    The gradient passes through unchanged, or its flatness at zero would blind an attack.
+    The gradient in ``x`` passes through unchanged, or its flatness at zero would blind an attack.
+    The power is fixed: trained, it rises until the knee is a threshold that noise can cross.
     """
     if x.is_sparse_csr:
         knee = knee[:, 0].repeat_interleave(x.crow_indices().diff())
         return with_values(x, _shrunk(x.values(), knee))
-    return x - (x / (1 + (x / knee).square())).detach()
+    return x - x.detach() / (1 + (x.detach() / knee).square().square())
 
 
 def ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ def test_an_attack_on_edges_spends_nothing_on_those_that_weigh_nothing(make_grap
     data, backbone = graph.as_graph(data), graph.Smoothed(hops=2)
     adapter, tasks, _ = victim(backbone, data)
     with ro.seeded(0):
-        attacked = Attacker(backbone, data)._rewire(adapter, tasks, 0.3)
+        attacked = Attacker(backbone, data).rewired(adapter, tasks, 0.3)
     removed = data.weighted.multiply(data.adjacency > attacked.adjacency).data
     removed = removed[removed > 0]
     assert len(removed) and removed.min() > 1e-3

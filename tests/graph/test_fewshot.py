@@ -6,6 +6,7 @@ import scipy.sparse as sp
 import torch
 
 import robustopt_graph as graph
+from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot import experts
 from robustopt_graph.fewshot.spaces import Spaces
 
@@ -135,7 +136,7 @@ def test_labels_spread_over_links_that_the_features_know_nothing_of():
 
 def test_labels_of_too_many_classes_for_a_column_each_still_spread(make_graph, monkeypatch):
     data = graph.as_graph(make_graph(classes=200, size=20, signal=0))
-    spaces, examples, queries = Spaces(data), np.arange(2000), np.arange(2000, 4000)
+    spaces, examples, queries = Spaces(data, Defence.of()), np.arange(2000), np.arange(2000, 4000)
 
     def accuracy():
         scores = experts.spreading(spaces, examples, data.y[examples])(queries)

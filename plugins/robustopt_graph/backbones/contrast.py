@@ -39,6 +39,6 @@ def contrast(graph: Graph, x: Matrix, reduce: Reduction) -> Callable[[Tensor], T
         own = distances.diagonal()[:, None]
         loss = F.relu(own + 0.8 - distances) + 0.2 * F.relu(distances - own.detach() - 1)
         adam.zero_grad()
-        loss.mean().backward()
+        loss.mean().backward(inputs=[weights])
         adam.step()
     return partial(reduce.averaged, vectors=weights.detach())

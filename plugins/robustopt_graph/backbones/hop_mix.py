@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
-from robustopt_graph.backbones.agreement import WIDE, WIDTH, Agreement
+from robustopt_graph.backbones.agreement import WIDE, WIDTH, Agreement, reducer
 from robustopt_graph.backbones.contrast import contrast
 from robustopt_graph.backbones.propagated import Propagated
+from robustopt_graph.defence import Defence
 from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, hops
 from robustopt_graph.prototypes import Prototypes
@@ -27,14 +29,20 @@ class HopMix(Propagated):
     Three are hops 0, 2 and 16 of the feature directions that neighbours share, over edges that
     count less where their ends' features disagree; see `Agreement`. One is the node's own
     features. One is hop 2 of an encoder that is trained on tasks without labels; see `contrast`.
+
+    Attributes:
+        defence: The numbers of a `Defence`; by default, those that are shipped.
     """
+
+    # Stored runs are matched by the repr, and their check of the data covers this setting.
+    defence: dict[str, Any] | None = Field(default=None, repr=False)
 
     def floats(self, graph: Graph) -> int:
         per_node = 2 * min(graph.width, WIDE) + 2 * _VIEWS * WIDTH
         return per_node * len(graph) + 14 * graph.adjacency.nnz
 
     def encoder(self, graph: Graph, x: Matrix, step: Step) -> "Views":
-        return Views(graph, x, step)
+        return Views(graph, x, Defence.of(self.defence))
 
     def build(self, inputs: Tensor, outputs: int) -> Prototypes:
         return Prototypes(Mixer(), 3 * WIDTH + 1, outputs)
@@ -43,25 +51,31 @@ class HopMix(Propagated):
 class Views:
     """The encoder of `HopMix`, fitted to one graph."""
 
-    def __init__(self, graph: Graph, x: Matrix, step: Step) -> None:
-        self.agreement = Agreement(graph, x, step)
-        reduce = self.agreement.reduce
+    def __init__(self, graph: Graph, x: Matrix, defence: Defence) -> None:
+        self._graph, self._defence = graph, defence
+        self._reduce = reduce = reducer(graph, x, defence)
         self._contrast = contrast(graph, x, reduce) if isinstance(reduce, Reduction) else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return torch.stack([F.pad(v, (0, WIDTH - v.shape[1])) for v in self._views(x, step)], 1)
+        return self.stacked(x, self.agreement(x, step))
 
-    def _views(self, x: Tensor, step: Step) -> Iterator[Tensor]:
+    def agreement(self, x: Tensor, step: Step) -> Agreement:
+        return Agreement(self._graph, x, step, self._reduce, self._defence)
+
+    def stacked(self, x: Tensor, agreement: Agreement) -> Tensor:
+        """Return ``[nodes, views, 32]``."""
+        views = self._views(x, agreement)
+        return torch.stack([F.pad(view, (0, WIDTH - view.shape[1])) for view in views], 1)
+
+    def _views(self, x: Tensor, agreement: Agreement) -> Iterator[Tensor]:
         # Where links say nothing of the features, propagation only adds noise.
-        trust = min(max((self.agreement.linked - 0.05) / 0.15, 0.02), 1)
-        wide = self.agreement.reduce(x)
-        start, spread = self.agreement.gated(wide, step)
-        for depth, hop in enumerate(hops(spread, start, DEPTHS[-1])):
+        trust, spread = min(max((agreement.linked - 0.05) / 0.15, 0.02), 1), agreement.spread
+        for depth, hop in enumerate(hops(spread, agreement.shared, DEPTHS[-1])):
             if depth in DEPTHS:
                 yield trust * (hop - hop.mean(0))
-        yield (1.1 - trust) * levelled(wide[:, :WIDTH])
+        yield (1.1 - trust) * agreement.leading
         if self._contrast is None:
-            yield start[:, :0]
+            yield agreement.shared[:, :0]
         else:
             hop = spread(spread(levelled(self._contrast(x))))
             yield trust * (hop - hop.mean(0))

@@ -19,7 +19,7 @@ class Smoothed(Propagated):
 
     Attributes:
         hops: The last hop; 0 uses the features alone.
-        tfidf: If false, weigh features as the default model does. That keeps a text's length as
+        tfidf: If false, weigh features by an undefended `Reduction`. That keeps a text's length as
             a direction, which helps some tasks and harms others, so `evaluate` tries both.
     """
 

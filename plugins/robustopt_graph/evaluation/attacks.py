@@ -22,7 +22,7 @@ from robustopt_graph.prototypes import ProtoMAML, soft_error
 from robustopt_graph.reduction import features_of
 
 _OTHER = Smoothed(hops=2, tfidf=False)
-"""Transfer attacks are computed on this model, which trusts every edge."""
+"""Transfer attacks are computed on this model, which trusts every edge and every entry."""
 _STEEPEST = 0.45, 0.1, 0.01
 
 Attacks = Iterator[tuple[str, Any]]
@@ -41,29 +41,35 @@ class Attacker:
         self._x, self._step = features_of(graph), step_of(graph)
 
     def features(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float) -> Attacks:
+        """Meet each graph of `shifted` with the weighting as it was ``kept``, and ``refitted``."""
+        for name, shifted in self.shifted(adapter, tasks, radius):
+            yield f"{name}, kept", self._backbone.encoded(self._encode, shifted)
+            yield f"{name}, refitted", self._backbone.prepare(shifted)
+
+    def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Attacks:
+        """Refit to the graph that each source has `rewired`."""
+        for source, attacker, victim in self.sources(adapter, tasks):
+            yield source, self._backbone.prepare(attacker.rewired(victim, tasks, share))
+
+    def shifted(
+        self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, radius: float
+    ) -> Iterator[tuple[str, Graph]]:
         """Move each node's raw features up the gradient, by ``radius`` times their length.
 
-        Each way to spread the shift meets the preprocessing as it was fitted to the clean
-        features (``kept``), and as it is fitted to the attacked ones (``refitted``).
+        It yields a graph for each source and each way to spread the shift.
         """
         require_memory("An attack on features", 10 * len(self._graph) * self._graph.width)
         clean = as_tensor(self._x).to_dense()
         length = radius * clean.norm(dim=1, keepdim=True)
-        for source, attacker, victim in self._sources(adapter, tasks):
+        for source, attacker, victim in self.sources(adapter, tasks):
             for spread, slope in _spreads(attacker._slope(victim, tasks, clean), clean):
                 x = clean.addcmul(length, F.normalize(slope, eps=1e-30))
-                shifted = replace(self._graph, features=x.numpy())
-                yield f"{source}, {spread}, kept", self._backbone.encoded(self._encode, shifted)
-                yield f"{source}, {spread}, refitted", self._backbone.prepare(shifted)
+                yield f"{source}, {spread}", replace(self._graph, features=x.numpy())
 
-    def edges(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Attacks:
-        """Flip a share of the edges, chosen by PRBCD (Geisler et al., 2021), and refit."""
-        for source, attacker, victim in self._sources(adapter, tasks):
-            yield source, self._backbone.prepare(attacker._rewire(victim, tasks, share))
-
-    def _sources(
+    def sources(
         self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks
     ) -> Iterator[tuple[str, "Attacker", ro.AdversarialAdapter]]:
+        """Yield each model that attacks are computed on: its name, attacker and adapter."""
         yield "own", self, adapter
         other = Attacker(_OTHER, self._graph)
         inputs = other._encode(as_tensor(self._x), self._step)
@@ -80,7 +86,8 @@ class Attacker:
         return torch.autograd.grad(_margin(adapter, tasks, self._encode(x, step)), x)[0]
 
     @torch.enable_grad()
-    def _rewire(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Graph:
+    def rewired(self, adapter: ro.AdversarialAdapter, tasks: ro.Tasks, share: float) -> Graph:
+        """Flip a share of the edges, chosen on this model by PRBCD (Geisler et al., 2021)."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # It remarks that contrib may change.
             from torch_geometric.contrib.nn import PRBCDAttack
@@ -98,7 +105,7 @@ class Attacker:
         settings = {"epochs": 15, "epochs_resampling": 10, "max_final_samples": 3, "log": False}
         attack = PRBCDAttack(_Model(margin), 50 * budget, loss=lambda m, *_: m, **settings)
         edges, _ = attack.attack(x, edges, torch.zeros(len(self._graph)), budget)
-        return _rewired(self._graph, edges.numpy())
+        return _with_edges(self._graph, edges.numpy())
 
     @cached_property
     def _encode(self) -> Encoder:
@@ -122,10 +129,10 @@ def flipped(graph: Graph, share: float, seed: int) -> Graph:
     rng, edges = np.random.default_rng(seed), np.stack(sp.triu(graph.adjacency).nonzero())
     count = round(share * edges.shape[1] / 2)
     added = rng.integers(len(graph), size=(2, count))
-    return _rewired(graph, np.hstack([rng.permutation(edges, axis=1)[:, count:], added]))
+    return _with_edges(graph, np.hstack([rng.permutation(edges, axis=1)[:, count:], added]))
 
 
-def _rewired(graph: Graph, edges: np.ndarray) -> Graph:
+def _with_edges(graph: Graph, edges: np.ndarray) -> Graph:
     weights = None if graph.weights is None else _weights(graph, edges)
     links = Graph.of(edges, graph.ids, weights=weights)
     return replace(graph, adjacency=links.adjacency, weights=links.weights)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import robustopt as ro
 from robustopt_graph.backbones.hop_mix import HopMix, Views
+from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.pool import shipped
 from robustopt_graph.fewshot.spaces import Spaces, prepare
@@ -48,10 +49,10 @@ class Default(HopMix):
     pool: dict[str, Any] | None = None
 
     def prepare(self, data: Any) -> Any:
-        return self.encoded(None, as_graph(data))
+        return self.encoded(Defence.of(self.defence), as_graph(data))
 
     def encoded(self, encoder: Any, graph: Graph) -> Inputs:
-        assert encoder is None or isinstance(encoder, Views)
+        assert isinstance(encoder, Views | Defence)
         return Inputs(graph, *prepare(graph, encoder), self.pool or shipped())
 
 

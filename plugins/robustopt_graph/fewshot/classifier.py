@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustopt_graph.backbones.hop_mix import HopMix
+from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot.experts import thinned
 from robustopt_graph.fewshot.panel import Panel
 from robustopt_graph.fewshot.pool import Pool, shipped
@@ -38,6 +39,7 @@ class Classifier:
         spaces: Returns the graph's `Spaces`, which a loaded model builds when it first needs them.
         pool: The prior of the `Pool`.
         shift: What the known classes say of the experts' weights, for new classes.
+        defence: What the views and the spaces were made with.
     """
 
     graph: Graph
@@ -46,6 +48,7 @@ class Classifier:
     spaces: Callable[[], Spaces]
     pool: Mapping[str, Any] = field(default_factory=shipped)
     shift: Tensor | None = None
+    defence: Defence = field(default_factory=Defence.of)
 
     def trained(self, seed: int, rehearsed: bool = True) -> "Classifier":
         """Return the classifier after it has learned from its graph's known classes."""

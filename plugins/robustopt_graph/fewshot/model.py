@@ -174,7 +174,7 @@ class FewShotModel:
         old, new = self.graph, as_graph(data)
         before = pd.Series(old.labels).reindex(old.ids.get_indexer(new.ids))
         new = new.labelled(np.where(new.y < 0, before, new.labels))
-        views, spaces = prepare(new)
+        views, spaces = prepare(new, self.classifier.defence)
         views = views.to(self.classifier.views.device)
         return FewShotModel(replace(self.classifier, graph=new, views=views, spaces=lambda: spaces))
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from robustopt_graph.backbones.hop_mix import OF_ELEVEN, weights
+from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.spaces import Spaces
 from robustopt_graph.files.storage import load_arrays, save_arrays
 from robustopt_graph.files.tables import File
 from robustopt_graph.graph import Graph
 
-_KIND, FORMAT = "few-shot model", 3
+_KIND, FORMAT = "few-shot model", 4
 _SPARSE = "data", "indices", "indptr"
 _LIKENESS = "module.body.likeness"
 
@@ -37,7 +38,8 @@ def save(path: File, classifier: Classifier) -> None:
             arrays |= {f"{name}.{part}": getattr(matrix, part) for part in _SPARSE}
             shapes[name] = matrix.shape
     names = {key: [_plain(name) for name in getattr(graph, key)] for key in ("ids", "classes")}
-    save_arrays(path, _KIND, FORMAT, arrays, {**names, "sparse": shapes, "pool": classifier.pool})
+    learned = {"pool": classifier.pool, "defence": classifier.defence.numbers()}
+    save_arrays(path, _KIND, FORMAT, arrays, {**names, **learned, "sparse": shapes})
 
 
 def load(path: File, device: torch.device) -> Classifier:
@@ -55,12 +57,13 @@ def load(path: File, device: torch.device) -> Classifier:
         for name, value in arrays.items()
         if name.startswith("prior.")
     }
-    views, spaces = torch.from_numpy(arrays["views"]), cache(partial(Spaces, graph))
+    defence = Defence.of(metadata.get("defence"))
+    views, spaces = torch.from_numpy(arrays["views"]), cache(partial(Spaces, graph, defence))
     if _LIKENESS in prior:
         views, prior = _from_eleven_views(views, prior)
         return Classifier(graph, views.to(device), prior, spaces)
     shift = torch.from_numpy(arrays["shift"]) if "shift" in arrays else None
-    return Classifier(graph, views.to(device), prior, spaces, metadata["pool"], shift)
+    return Classifier(graph, views.to(device), prior, spaces, metadata["pool"], shift, defence)
 
 
 def _from_eleven_views(views: Tensor, prior: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustopt_graph.backbones.agreement import WIDE, Agreement
+from robustopt_graph.backbones.agreement import WIDE, Agreement, reducer
 from robustopt_graph.backbones.hop_mix import HopMix, Views
+from robustopt_graph.defence import Defence
 from robustopt_graph.graph import Graph
 from robustopt_graph.limits import require_memory
 from robustopt_graph.propagation import Step, as_tensor, step_of
@@ -35,7 +36,7 @@ class Spaces:
 
     Args:
         graph: The graph. Its labels are not read.
-        agreement: The graph's `Agreement`, if it is fitted already.
+        fitted: The graph's `Agreement`, or the `Defence` with which to find it.
 
     Attributes:
         spread: The step ``S``.
@@ -46,7 +47,7 @@ class Spaces:
     """
 
     @torch.no_grad()
-    def __init__(self, graph: Graph, agreement: Agreement | None = None) -> None:
+    def __init__(self, graph: Graph, fitted: Agreement | Defence) -> None:
         require_memory("The default model", _floats(graph))
         step = step_of(graph)
         x = None if graph.features is None else features_of(graph)
@@ -55,9 +56,9 @@ class Spaces:
         if x is None:
             self.own, linked = _places(graph, step), 0.0
         else:
-            agreement = agreement or Agreement(graph, x, step)
-            own, linked = agreement.reduce(as_tensor(x)), agreement.linked
-            self.spread = agreement.gated(own, step)[1]
+            if isinstance(fitted, Defence):
+                fitted = Agreement(graph, as_tensor(x), step, reducer(graph, x, fitted), fitted)
+            own, linked, self.spread = fitted.reduce(as_tensor(x)), fitted.linked, fitted.spread
             self.own = _standardised(as_tensor(x).to_dense()) if narrow else _unit(own)
             del own
         self.links = graph.weighted
@@ -86,14 +87,15 @@ class Spaces:
 
 
 @torch.no_grad()
-def prepare(graph: Graph, encoder: Views | None = None) -> tuple[Tensor, Spaces]:
-    """Return the views of `HopMix` and the spaces, from one fit or from the given encoder."""
+def prepare(graph: Graph, fitted: Views | Defence | None = None) -> tuple[Tensor, Spaces]:
+    """Return the views of `HopMix` and the spaces, from the given encoder or from a new one."""
     require_memory("The default model", max(HopMix().floats(graph), _floats(graph)))
-    x, step = features_of(graph), step_of(graph)
-    encoder = encoder or Views(graph, x, step)
-    views = encoder(as_tensor(x), step)
-    del x, step
-    return views, Spaces(graph, encoder.agreement)
+    x = features_of(graph)
+    encoder = fitted if isinstance(fitted, Views) else Views(graph, x, fitted or Defence.of())
+    agreement = encoder.agreement(as_tensor(x), step_of(graph))
+    views = encoder.stacked(as_tensor(x), agreement)
+    del x
+    return views, Spaces(graph, agreement)
 
 
 def _floats(graph: Graph) -> int:
