@@ -2,8 +2,7 @@
 
 No label is read. The classes are clusters that the undefended model finds in a whole graph, and
 the defended one has to find them in a thinned and attacked sample. The citation graphs are left
-out, as tests. It writes the defence that the package ships, and clean_defence.json: what the same
-training gives without attacks.
+out, as tests. It writes the defence that the package ships.
 """
 
 import json
@@ -29,10 +28,9 @@ from robustopt_graph.reduction import features_of
 
 SOURCES = ["coauthor-cs", "facebook", "blogcatalog", "computers"] * 2
 SOURCES += ["actor", "chameleon", "digits", "minesweeper", "twitch"]
-CLEAN = Path(__file__).with_name("clean_defence.json")
-UNTRAINED = {"log_knee": -7.0, "gates": np.zeros((2, 2, 2)).tolist()}
+UNTRAINED = {"log_knee": -7.0, "gates": np.zeros((3, 2, 2)).tolist()}
 """The gates are open, and the knee lies under the faintest shift."""
-ATTACKED = {"log_knee": 0.25, "gates": 0.1}
+ATTACKED = {"log_knee": 0.25, "gates": 0.25}
 """The attacked tasks' share of the loss. For the gates it sets the price in clean accuracy."""
 EPISODES = graph.Episodes(queries=10)
 
@@ -113,10 +111,9 @@ def train(numbers, part, attack, sources, steps, rate):
         data = sample(sources[step % len(sources)], rng)
         tasks = EPISODES.source(data, list(data.classes))(400, rng)
         loss = error(adapter, tasks, fitted(learned, data))
-        if attack:
-            tasks = EPISODES.source(data, rng.permutation(data.classes)[:2].tolist())(50, rng)
-            attacked = attack(graph.HopMix(defence=learned.numbers()), adapter, data, tasks, rng)
-            loss = loss.lerp(error(adapter, tasks, fitted(learned, attacked)), ATTACKED[part])
+        tasks = EPISODES.source(data, rng.permutation(data.classes)[:2].tolist())(50, rng)
+        attacked = attack(graph.HopMix(defence=learned.numbers()), adapter, data, tasks, rng)
+        loss = loss.lerp(error(adapter, tasks, fitted(learned, attacked)), ATTACKED[part])
         adam.zero_grad()
         loss.backward(inputs=[weights])
         torch.nn.utils.clip_grad_norm_(weights, 0.02, error_if_nonfinite=True)
@@ -127,15 +124,13 @@ def train(numbers, part, attack, sources, steps, rate):
 
 @click.command(help=__doc__)
 @click.option("--steps", default=182, show_default=True, help="For the gates; the knee gets half.")
-@click.option("--clean", is_flag=True, help="Train without attacks, for comparison.")
-def main(steps, clean):
+def main(steps):
     graphs = {name: clustered(name) for name in dict.fromkeys(SOURCES)}
     sources = [graphs[name] for name in SOURCES]
     words = [each for each in sources if sp.issparse(each.features)]
-    numbers = train(UNTRAINED, "log_knee", None if clean else shift, words, steps // 2, 0.3)
-    numbers = train(numbers, "gates", None if clean else rewire, sources, steps, 0.08)
-    path = CLEAN if clean else Path(defence.__file__).with_suffix(".json")
-    path.write_text(json.dumps(numbers) + "\n")
+    numbers = train(UNTRAINED, "log_knee", shift, words, steps // 2, 0.3)
+    numbers = train(numbers, "gates", rewire, sources, steps, 0.08)
+    Path(defence.__file__).with_suffix(".json").write_text(json.dumps(numbers) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The default graph model under each attack on its edges or its raw features."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import robustopt as ro
 import robustopt_graph as graph
 from cells import shown
-from defence_prior import CLEAN, UNTRAINED
+from defence_prior import UNTRAINED
 from pool_prior import held_out_prior
 from robustopt_graph.evaluation.attacks import Attacker, flipped
 from robustopt_graph.evaluation.default import Default, Pooled
@@ -69,16 +68,10 @@ def measure(name, kind, pairs, seeds, defence):
 @click.argument("datasets", nargs=-1, required=True)
 @click.option("--pairs", default=6, show_default=True, help="Pairs of test classes for each seed.")
 @click.option("--seeds", default=1, show_default=True)
-@click.option(
-    "--defence",
-    type=click.Choice(["shipped", "clean", "untrained"]),
-    default="shipped",
-    show_default=True,
-    help="The clean one was trained without attacks.",
-)
-def main(kind, datasets, pairs, seeds, defence):
-    numbers = {"shipped": None, "clean": json.loads(CLEAN.read_text()), "untrained": UNTRAINED}
-    columns = [measure(name, kind, pairs, seeds, numbers[defence]) for name in datasets]
+@click.option("--untrained", is_flag=True, help="Use the defence as it is before its training.")
+def main(kind, datasets, pairs, seeds, untrained):
+    defence = UNTRAINED if untrained else None
+    columns = [measure(name, kind, pairs, seeds, defence) for name in datasets]
 
     def cell(found, attack):
         if attack == "none":

@@ -19,11 +19,11 @@ _CROWDED = 8
 
 @dataclass(frozen=True, eq=False)
 class Defence:
-    """Nine numbers, meta-learned across graphs against the attacks of `Attacker`.
+    """Thirteen numbers, meta-learned across graphs against the attacks of `Attacker`.
 
     Attributes:
         log_knee: The logarithm of the knee under which `Reduction` shrinks an entry.
-        gates: For each of two gates, the ``[2, 2]`` matrix ``W`` in `gated`. At zero it is open.
+        gates: For each of three gates, the ``[2, 2]`` matrix ``W`` in `gated`. At zero it is open.
     """
 
     log_knee: Tensor

@@ -74,7 +74,9 @@ def test_attacks_differentiate_the_gated_model_that_predicts(make_graph):
     encode = graph.HopMix().encoder(data, data.features, step_of(data))
     step = WeightedStep(data.edge_index, torch.ones(data.adjacency.nnz), len(data))
     found = encode(as_tensor(data.features), step)
-    torch.testing.assert_close(found, graph.HopMix().prepare(data), atol=1e-4, rtol=0)
+    expected = graph.HopMix().prepare(data)
+    signs = (found * expected).sum(0).sign()  # An eigenvector's is arbitrary.
+    torch.testing.assert_close(found * signs, expected, atol=1e-4, rtol=0)
 
 
 def test_a_node_hardly_follows_edges_to_nodes_unlike_it(make_graph):

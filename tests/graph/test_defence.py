@@ -16,7 +16,7 @@ from robustopt_graph.fewshot.spaces import prepare
 from robustopt_graph.propagation import WeightedStep, as_tensor, step_of
 from robustopt_graph.reduction import Reduction, features_of
 
-NONE = {"log_knee": -20.0, "gates": np.zeros((2, 2, 2)).tolist()}
+NONE = {"log_knee": -20.0, "gates": np.zeros((3, 2, 2)).tolist()}
 
 
 @pytest.fixture(scope="module")

@@ -21,26 +21,31 @@ class Agreement:
     """The feature directions ``P`` that neighbours share, and the step over the believed edges.
 
     With ``X`` the reduced features, a first gate compares the ends of each edge in ``X``, which no
-    edge can change. ``P`` is sought over the edges that pass it, and a second gate compares the
-    ends in ``X P``. All of it is differentiable, so an attack sees how its edges would turn ``P``.
+    edge can change. In each further round, ``P`` is sought over the edges that passed, and the next
+    gate compares the ends in ``X P``. Chosen edges do much of their harm by turning ``P``, so all
+    of this is differentiable, and an attack sees it.
 
     Attributes:
         reduce: Brings the features to at most 256 columns; see `reducer`.
         leading: The first 32 columns of ``X``.
         linked: How far linked nodes' features are related: their first canonical correlation.
         shared: ``X P``.
-        spread: The step under the second gate. Without features, neither gate closes.
+        spread: The step under the last gate. Without features, no gate closes.
     """
 
-    def __init__(self, graph: Graph, x: Tensor, step: Step, reduce: Map, defence: Defence) -> None:
-        def gated(gate: int, z: Tensor) -> Map:
-            return step if graph.features is None else defence.gated(gate, step, z)
+    spread: Map
 
+    def __init__(self, graph: Graph, x: Tensor, step: Step, reduce: Map, defence: Defence) -> None:
         self.reduce, wide = reduce, reduce(x)
         self.leading, wide = levelled(wide[:, :WIDTH]), levelled(wide)
         self.linked = _correlation(wide[:, :WIDTH].detach(), graph)
-        self.shared = levelled(wide @ _shared_directions(wide, gated(0, wide)))
-        self.spread = gated(1, self.shared)
+        if graph.features is None:
+            self.shared, self.spread = _shared(wide, step), step
+            return
+        self.spread = defence.gated(0, step, wide)
+        for gate in range(1, len(defence.gates)):
+            self.shared = _shared(wide, self.spread)
+            self.spread = defence.gated(gate, step, self.shared)
 
 
 def reducer(graph: Graph, x: Matrix, defence: Defence) -> Map:
@@ -50,18 +55,25 @@ def reducer(graph: Graph, x: Matrix, defence: Defence) -> Map:
     return Reduction.fit(x, WIDE, defence.log_knee.exp())
 
 
-def _shared_directions(x: Tensor, step: Map) -> Tensor:
-    """Return the directions along which nodes agree with those one and two hops away.
+def _shared(x: Tensor, step: Map) -> Tensor:
+    """Project on the directions along which nodes agree with those one and two hops away.
 
-    This is a canonical correlation analysis with a ridge. Each direction is weighted by a power
-    of its correlation. The gradient is that of one more round of the power method, since the
-    eigenvectors' own is infinite where two eigenvalues meet.
+    This is a canonical correlation analysis with a ridge. A node is its own neighbour, so noise
+    agrees too, and a direction is weighted by what it has beyond that. The gradient is that of one
+    more round of the power method; the eigenvectors' own is infinite where two eigenvalues meet.
     """
-    near, white = step(x), whitening(x.detach(), ridge=1.5)
+    noise = torch.randn(len(x), 8, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+    chance = _agreement(noise, step).trace() / noise.square().sum()
+    white = whitening(x.detach(), ridge=1.5)
+    agreement = white.T @ (_agreement(x, step) - chance * (x.T @ x)) @ white
+    leading = torch.linalg.eigh(agreement.detach()).eigenvectors.flip(1)[:, :WIDTH]
+    return levelled(x @ (white @ agreement @ leading))
+
+
+def _agreement(x: Tensor, step: Map) -> Tensor:
+    near = step(x)
     across = x.T @ near
-    agreement = white.T @ ((across + across.T) / 2 + near.T @ near) @ white
-    values, rotation = torch.linalg.eigh(agreement.detach())
-    return white @ agreement @ (rotation * values.clamp_min(0) ** 0.25).flip(1)[:, :WIDTH]
+    return (across + across.T) / 2 + near.T @ near
 
 
 def _correlation(x: Tensor, graph: Graph) -> float:
