@@ -18,8 +18,8 @@ def scores_and_labels(rows, weights):
 @pytest.mark.parametrize("size", [0, 1.5])
 def test_many_held_out_examples_overrule_the_prior(size):
     truth = size * F.one_hot(torch.tensor(2), len(EXPERTS)).float()
-    found = Pool.of(shipped()).weights(*scores_and_labels(8000, truth), ONE)
-    torch.testing.assert_close(found, truth, atol=0.2, rtol=0)
+    found = Pool.of(shipped()).weights(*scores_and_labels(32_000, truth), ONE)
+    torch.testing.assert_close(found, truth, atol=0.1, rtol=0)
 
 
 def crowd_of(scores):
