@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import robustopt as ro
 import robustopt_graph as graph
+from robustopt_graph.backbones.agreement import Agreement
 from robustopt_graph.backbones.hop_mix import Views
 from robustopt_graph.defence import Defence
 from robustopt_graph.evaluation.attacks import Attacker
@@ -96,6 +97,19 @@ def test_an_attack_sees_how_edges_turn_the_shared_directions(texts):
     move = 0.02 * slope.sign()
     rise = likeness(1 + move) - likeness(1 - move)
     assert rise.item() == pytest.approx(2 * slope @ move, rel=0.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_columns_of_noise_get_little_of_the_shared_directions(texts, seed):
+    """With few neighbours, much of a node's neighbourhood is itself, so its noise agrees too."""
+    rng = np.random.default_rng(seed)
+    classes = np.eye(4)[texts.y]
+    x = np.hstack([classes - classes.mean(0), rng.normal(size=(len(texts), 28)) / 2])
+    step, x = step_of(texts), torch.tensor(x).float()
+    shared = Agreement(texts, x, step, lambda x: x, Defence.of(NONE)).shared.numpy()
+    explained = classes @ np.linalg.lstsq(classes, shared)[0]
+    share = np.square(explained).sum() / np.square(shared).sum()
+    assert share > 0.8
 
 
 def test_columns_that_repeat_or_never_vary_leave_an_attack_its_gradient(make_graph):
