@@ -89,7 +89,9 @@ def compiled(work):
 
 def own_loop(work):
     robust, tasks = wrapped(work), list(work.tasks)
-    idle = ro.SharpnessMetaOptimizer(torch.optim.SGD(robust.parameters(), 0), probability=0)
+    idle = ro.SharpnessMetaOptimizer(
+        torch.optim.SGD(robust.parameters(), 0), probability=0, average=False
+    )
 
     def run():
         for x, y, query_x, query_y in idle.replay(tasks):

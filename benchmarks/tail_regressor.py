@@ -37,7 +37,9 @@ def corrections(problem, inputs, errors, seed):
         validation = tasks(held)
         ro.meta_train(
             adapter,
-            ro.SharpnessMetaOptimizer(torch.optim.Adam(adapter.parameters(), 0.01), probability=0),
+            ro.SharpnessMetaOptimizer(
+                torch.optim.Adam(adapter.parameters(), 0.01), probability=0, average=False
+            ),
             lambda _: tasks(rng.choice(rest, TASKS)),
             steps=STEPS,
             validate=lambda: [-F.mse_loss(adapter.predict(validation), validation.query_y).item()],

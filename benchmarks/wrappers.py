@@ -21,7 +21,7 @@ from timing import table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DECAYS = 0.3, 1.0
-RELATIVE = {"radius": 0.1, "adaptive": "norm", "probability": 1}
+ROWS = "plain", "averaged", "sharpness", "robust"
 
 
 @dataclass
@@ -71,10 +71,11 @@ def digits():
     return parts, config.rows()["robust"], attacks(*config.attacks, steps=1, restarts=0), 50
 
 
-def omniglot():
+def omniglot(characters=None, width=32, steps=1200, lr=0.003):
     example = runpy.run_path(str(EXAMPLES / "omniglot_conv4.py"))
-    data, sampler = example["load"](example["ARCHIVE"])
-    return (data, example["Conv4"](), sampler), example["method"](1200), attacks(0.05), 300
+    data, sampler = example["load"](example["ARCHIVE"], characters)
+    method = example["method"](steps, lr)
+    return (data, example["Conv4"](width), sampler), method, attacks(0.05), 300
 
 
 def clinc():
@@ -108,40 +109,37 @@ SETTINGS = {
     "clinc": clinc,
     "sine": sine,
     "omniglot": omniglot,
+    "omniglot-864": partial(omniglot, 864, 24, 800, 0.005),
+    "omniglot-60": partial(omniglot, 60, 24, 800, 0.005),
+    "computers": partial(citations, "computers"),
 }
 
 
 def rows(parts, method, measures, episodes, seeds, decays):
     methods = method.ablations()
     plain = methods["plain"]
-    del methods["adversarial"]
-    methods["relative"] = plain.replace(sharpness=RELATIVE)
+    methods["averaged"] = plain.replace(sharpness={"probability": 0})
+    methods = {name: methods[name] for name in ROWS}
     methods |= {d: plain.replace(training=plain.training.replace(weight_decay=d)) for d in decays}
     options = {"episodes": episodes, "measures": measures, "progress": False}
-    runs = [ro.compare(*parts, methods, seed=seed, **options).scores for seed in range(seeds)]
+    reports = [ro.compare(*parts, methods, seed=seed, **options) for seed in range(seeds)]
+    runs = [report.scores for report in reports]
 
     def joined(name):
-        """Class splits are the samples where there are several, and otherwise episodes."""
-        found = [np.hstack([run[name][measure] for run in runs]) for measure in runs[0][name]]
-        return np.stack(found)
+        """Class splits are the samples where there are several, and otherwise seeds."""
+        found = np.stack([[run[name][measure] for run in runs] for measure in runs[0][name]])
+        return found[:, :, 0] if found.shape[2] == 1 else found.mean(1)
 
     scores, sign = {name: joined(name) for name in methods}, 1 if measures else -1
-    decayed = [scores.pop(decay) for decay in decays]
-    best = np.stack(
-        [max(each, key=lambda s: sign * s.mean()) for each in zip(*decayed, strict=True)]
-    )
+    decayed = zip(*(scores.pop(decay) for decay in decays), strict=True)
+    scores["decay"] = np.stack([max(each, key=lambda s: sign * s.mean()) for each in decayed])
     form = ".1f" if measures else ".3f"
-
-    def gain(name, base):
-        return " / ".join(shown(each, f"+{form}") for each in scores[name] - base)
-
-    means = [" / ".join(f"{s.mean():{form}}" for s in each) for each in [*scores.values(), best]]
-    gains = (
-        gain("robust", scores["plain"]),
-        gain("robust", best),
-        gain("sharpness", scores["plain"]),
-    )
-    return [*means, *gains]
+    plain, means = scores.pop("plain"), [r.baselines["class mean"] for r in reports if r.baselines]
+    return [
+        f"{np.mean(means):{form}}" if means else "none",
+        " / ".join(f"{each.mean():{form}}" for each in plain),
+        *(" / ".join(shown(gain, f"+{form}") for gain in each - plain) for each in scores.values()),
+    ]
 
 
 @click.command(help=__doc__)
@@ -150,10 +148,9 @@ def rows(parts, method, measures, episodes, seeds, decays):
 @click.option("--decay", "decays", multiple=True, default=DECAYS, show_default=True)
 def main(names, seeds, decays):
     torch.set_num_threads(1)
-    methods = "untrained", "plain", "sharpness", "robust", "relative", "plain, best decay"
-    gains = "robust − plain", "robust − best decay", "sharpness − plain"
+    gains = "Averaging", "Optimizer", "Both wrappers", "Best weight decay"
     found = ([name, *rows(*SETTINGS[name](), seeds, decays)] for name in names or SETTINGS)
-    table(["Clean / attacked", *methods, *gains], found)
+    table(["Clean / attacked", "Class mean", "Plain MAML", *gains], found)
 
 
 if __name__ == "__main__":

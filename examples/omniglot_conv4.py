@@ -1,8 +1,9 @@
-"""Plain and robust MAML with Conv4 on Omniglot: 5-way 1-shot, on the evaluation alphabets."""
+"""What each wrapper adds to MAML on Omniglot: 5-way 1-shot, on the evaluation alphabets."""
 
 import os
 import zipfile
 from collections import OrderedDict
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +19,11 @@ DRAWINGS = 20
 ARCHIVE = Path(os.environ.get("ROBUSTOPT_DATA", "."), "omniglot/omniglot_png.zip")
 
 
-def load(archive):
-    """Return the drawings, with ink near 1, their characters, and a sampler of episodes."""
+def load(archive, characters=None):
+    """Return the drawings, with ink near 1, their characters, and a sampler of episodes.
+
+    Training gets this many characters, or else all in four rotations. 100 others validate.
+    """
     with zipfile.ZipFile(archive) as files:
 
         def read(folder):
@@ -30,8 +34,8 @@ def load(archive):
 
         background, test = read("images_background/"), read("images_evaluation/")
     # A rotated character counts as a new one.
-    train = [background[:-100].rot90(turns, (3, 4)) for turns in range(4)]
-    x = torch.cat([test, background[-100:], *train])
+    train = torch.cat([background[:-100].rot90(turns, (3, 4)) for turns in range(4)])
+    x = torch.cat([test, background[-100:], train[:characters]])
     held_out = list(range(len(test) + 100))
     sampler = ro.Episodes(
         queries=1, test_classes=held_out[:-100], validation_classes=held_out[-100:]
@@ -39,14 +43,17 @@ def load(archive):
     return (x.flatten(0, 1), torch.arange(len(x)).repeat_interleave(DRAWINGS)), sampler
 
 
+@dataclass
 class Conv4:
     """The backbone: four strided convolutions, each with batch normalisation."""
+
+    width: int = 24
 
     def prepare(self, data):
         return None
 
-    def build(self, inputs, outputs, width=32):
-        layers = []
+    def build(self, inputs, outputs):
+        layers, width = [], self.width
         for channels in 1, width, width, width:
             layers.append(nn.Conv2d(channels, width, 3, stride=2, padding=1, bias=False))
             layers += [nn.BatchNorm2d(width, track_running_stats=False), nn.ReLU()]
@@ -55,9 +62,9 @@ class Conv4:
         return nn.Sequential(OrderedDict(body=nn.Sequential(*layers, nn.Flatten()), head=head))
 
 
-def method(steps):
+def method(steps, lr=0.005):
     # Adapting the head alone is more accurate here than adapting every layer, and faster.
-    training = ro.Training(steps=steps, tasks=8, validate_every=100, validation_tasks=200)
+    training = ro.Training(steps=steps, tasks=8, lr=lr, validate_every=100, validation_tasks=200)
     return ro.Method(learner=partial(ro.MAML, lr=0.1, adapted=["head"]), training=training)
 
 
@@ -68,13 +75,14 @@ def method(steps):
     default=ARCHIVE,
     help="A zip of images_background/ and images_evaluation/.",
 )
-@click.option("--steps", default=1200, show_default=True, help="Meta-updates.")
+@click.option("--characters", default=60, show_default=True, help="Training classes, up to 3456.")
+@click.option("--steps", default=800, show_default=True, help="Meta-updates.")
 @click.option("--episodes", default=500, show_default=True, help="Test tasks.")
 @click.option("--plot", type=click.Path(dir_okay=False), help="Save the curves to this image.")
-def main(archive, steps, episodes, plot):
-    (data, sampler), robust = load(archive), method(steps)
-    measures = {f"l2 attack={r}": ro.AttackedAccuracy(radius=r) for r in (0.05, 0.1)}
-    methods = {"plain": robust.ablations()["plain"], "robust": robust}
+def main(archive, characters, steps, episodes, plot):
+    (data, sampler), methods = load(archive, characters), method(steps).ablations()
+    measures = {"l2 attack=0.05": ro.AttackedAccuracy(radius=0.05)}
+    del methods["untrained"]
     report = ro.compare(data, Conv4(), sampler, methods, episodes=episodes, measures=measures)
     print(report)
     if plot:

@@ -1,5 +1,7 @@
 """Robust Reptile on sine waves of random amplitude and phase."""
 
+from functools import partial
+
 import click
 import torch
 import torch.nn.functional as F
@@ -30,12 +32,12 @@ def main(steps):
 
     test = waves(200)
     print(f"test error before: {F.mse_loss(robust.predict(test), test.query_y):.3f}")
-    for _ in range(steps):
-        for tasks in opt.replay([waves(25)]):
-            robust.backward(tasks)
-        opt.step()
-        opt.zero_grad()
-    print(f"test error after: {F.mse_loss(robust.predict(test), test.query_y):.3f}")
+    for step in range(steps):
+        loss = opt.step(partial(robust.backward, waves(25)))
+        if step % 10 == 0:
+            opt.observe(loss, robust.meta_loss(waves(25)))
+    with opt.averaged():
+        print(f"test error after: {F.mse_loss(robust.predict(test), test.query_y):.3f}")
 
 
 if __name__ == "__main__":

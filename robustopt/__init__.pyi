@@ -30,6 +30,7 @@ from .experiments.evaluation import evaluate as evaluate
 from .experiments.files import atomic_write as atomic_write
 from .experiments.measures import Measure as Measure
 from .experiments.measures import accuracy as accuracy
+from .experiments.measures import class_mean_accuracy as class_mean_accuracy
 from .experiments.methods import Method as Method
 from .experiments.parts import Backbone as Backbone
 from .experiments.parts import Sampler as Sampler

@@ -158,18 +158,19 @@ def gap(x: Tensor, mask: Tensor | None) -> Tensor:
     return distances.amin(-1, True).where(counted, 0).sum(-2, True) / counted.sum(-2, True)
 
 
-def uphill(slopes: Sequence[Tensor], task_axes: int = 0) -> list[Tensor]:
+def uphill(gradients: Sequence[Tensor], task_axes: int = 0) -> list[Tensor]:
     """Return ``g / |g|``, the way to the worst weights nearby (Eq. 2), for each task.
 
-    The length is that of all the slopes together. A zero or overflowed gradient has no direction.
+    The length is that of all the gradients together. A zero or overflowed one has no direction.
     """
-    wide = torch.promote_types(slopes[0].dtype, torch.float32)
-    flat = [slope.reshape(*slope.shape[:task_axes], -1) for slope in slopes]
-    lengths = [vector_norm(s, dim=-1, dtype=torch.promote_types(s.dtype, wide)) for s in flat]
+    flat = [each.reshape(*each.shape[:task_axes], -1) for each in gradients]
+    lengths = [
+        vector_norm(g, dim=-1, dtype=torch.promote_types(g.dtype, torch.float32)) for g in flat
+    ]
     length = vector_norm(torch.stack([n.to(flat[0].device) for n in lengths], -1), 2, -1, True)
     return [
-        (each / length.to(each.device)).nan_to_num(0, 0, 0).to(each.dtype).view_as(slope)
-        for each, slope in zip(flat, slopes, strict=True)
+        (each / length.to(each.device)).nan_to_num(0, 0, 0).to(each.dtype).view_as(gradient)
+        for each, gradient in zip(flat, gradients, strict=True)
     ]
 
 

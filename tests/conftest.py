@@ -43,6 +43,7 @@ def _optional(name):
 
 
 l2l, lightning, transformers = map(_optional, ("learn2learn", "lightning", "transformers"))
+accelerate, peft = map(_optional, ("accelerate", "peft"))
 
 
 @pytest.fixture(scope="session")

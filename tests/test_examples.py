@@ -86,10 +86,10 @@ def test_the_example_plugin_installs_conforms_and_trains_from_yaml(root, tmp_pat
 
 
 def test_the_intent_classifier_is_exported_and_answers(
-    data_folder, transformers, example, tmp_path, monkeypatch
+    data_folder, peft, example, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    printed = example("clinc_intents.py", "4")
+    printed = example("clinc_intents.py", "--steps", "2", "--episodes", "10")
     assert min(numbers(printed)) > 60
     assert "['play some jazz', 'book a table for two']" in printed
     assert (tmp_path / "intents.pt2").exists()

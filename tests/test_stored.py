@@ -1,5 +1,6 @@
 """Files that earlier releases wrote. Never rewrite one: add a file for each new format."""
 
+import json
 import shutil
 
 import pytest
@@ -86,3 +87,15 @@ def test_a_hop_mix_run_of_format_1_gives_its_trained_mixer(root, tmp_path):
     stored = torch.load(output / "robust/checkpoint.pt")["state"]["best"][0][1]
     mixer = ro.Config.load(output / "job.yaml").replace(output=output).trained().learner.module.body
     assert torch.equal(mixer.gain[:4], stored["module.body.gain"][[0, 2, 5, 6]])
+
+
+@pytest.mark.parametrize("row", ["meta-sgc", "robust"])
+def test_a_run_of_format_2_goes_on_as_its_release_would_have(root, tmp_path, row):
+    output = shutil.copytree(root / "tests/stored/run-2", tmp_path / "run")
+    config = ro.Config.load(output / "job.yaml").replace(output=output, methods=[row])
+    for steps in 20, 40:
+        report = config.replace(training=config.training.replace(steps=steps)).run()
+    expected = json.loads((output / "continued.json").read_text())[row][1:]
+    for column in "loss", "validation":
+        found = [each[column] for each in report.history[row][1:]]
+        assert found == pytest.approx([each[column] for each in expected], rel=1e-4)

@@ -1,7 +1,7 @@
 """Extra passes over a model that leave no trace in its buffers or in the random state."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 T = TypeVar("T")
@@ -52,6 +52,20 @@ def scratch_buffers() -> Iterator[None]:
     finally:
         for layer, buffers in lender.originals.items():
             layer._buffers.update(buffers)
+
+
+@contextmanager
+def borrowed(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Let the block change the tensors in place, and restore them from copies at its end."""
+    originals = [tensor.detach().clone() for tensor in tensors]
+    try:
+        torch.clear_autocast_cache()  # It holds casts of the old values.
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, original in zip(tensors, originals, strict=True):
+                tensor.copy_(original)
+        torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -32,6 +32,14 @@ def launched(device: torch.device | str) -> Iterator[int]:
             dist.destroy_process_group()
 
 
+def average_numbers(numbers: Tensor, device: torch.device) -> Tensor:
+    """Return the mean over the processes, which talk through tensors on this device."""
+    size = rank_and_size()[1]
+    if size > 1:
+        dist.all_reduce(numbers := numbers.to(device, copy=True))
+    return numbers / size
+
+
 def average_gradients(weights: Sequence[Tensor]) -> None:
     """Replace each ``.grad`` by its mean over the processes, in one message."""
     weights = [weight for weight in weights if weight.requires_grad]

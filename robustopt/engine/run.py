@@ -13,7 +13,6 @@ from robustopt._torch.devices import keep_freed_memory
 from robustopt._torch.recorder import is_autocast
 from robustopt._torch.trees import tree_leaves, tree_map, tree_map_only
 from robustopt._torch.watching import PLAIN
-from robustopt._torch.witness import show
 from robustopt.adversaries import Adversary
 from robustopt.engine.chunking import chunks
 from robustopt.engine.costs import chunk_size
@@ -58,7 +57,6 @@ class Engine:
         own_objective = job.is_training and self.runs[0].objective is not None
         if unlabelled and not (own_objective or (job.outputs and job.attack is None)):
             raise ValueError("query_y is None, but a loss or an attack on the queries needs it.")
-        show(*vars(tasks).values() if isinstance(tasks, Tasks) else tasks)
         for run in self.runs:
             if run.is_lazy:
                 run.materialise(next(iter(tasks))[0])

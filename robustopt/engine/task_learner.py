@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from robustopt._torch.borrowing import LENDER
 from robustopt._torch.exporting import standalone
 from robustopt._torch.trees import tree_map_only
-from robustopt._torch.witness import show
 from robustopt.algorithms.descent import Order
 from robustopt.algorithms.reptile import Reptile
 from robustopt.engine.wrapped import Wrapped
@@ -52,7 +51,6 @@ class TaskLearner:
             y: The targets.
         """
         x, y = plain(x), plain(y)
-        show(x, y)
         learner, tracked = self.opened(x), torch.is_grad_enabled()
         with inner_gradients(), self._wrapped.kernels():
             if not tracked:

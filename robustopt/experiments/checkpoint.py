@@ -17,13 +17,13 @@ from robustopt.experiments.files import atomic_write
 from robustopt.extension.settings import Settings
 from robustopt.sharpness import SharpnessMetaOptimizer
 
-FORMAT = 2
+FORMAT = 3
 
 _DEFAULTS_OF_FORMAT_1 = {
     "adaptation": {"adversary": {"name": "Wasserstein"}, "query_adversary": None},
     "sharpness": {"radius": 0.05, "probability": 0.01},
 }
-_SHARPNESS = "radius", "probability", "direction", "adaptive"
+_SHARPNESS = "radius", "probability", "direction", "adaptive", "average"
 
 
 def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
@@ -42,8 +42,13 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
             version, before = saved["format"], saved["settings"]
         except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, TypeError):
             raise ValueError(f"{path} is truncated or is not a checkpoint. {remedy}") from None
-    if version not in (1, FORMAT):
+    if version not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
+    state = {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
+    if version < 3:  # These runs kept no average, so their settings could not mention one.
+        sharpness = {"average": False, **state["defaults"]["sharpness"]}
+        state["defaults"] = state["defaults"] | {"sharpness": sharpness}
+        settings = {k: v.replace("'sharpness.average', ", "") for k, v in settings.items()}
     # A setting that only one side knows comes from another release, and is no reason to refuse.
     both = settings.keys() & before.keys()
     changed = [key for key in both if _placeless(settings[key]) != _placeless(before[key])]
@@ -54,7 +59,7 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
             details or "the data, or what the backbone or the sampler makes of it, has changed"
         )
         raise ValueError(f"{path} was saved with other settings: {details}. {remedy}")
-    return {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
+    return state
 
 
 @contextmanager
@@ -77,16 +82,15 @@ def defaults(adapter: AdversarialAdapter, optimizer: SharpnessMetaOptimizer) -> 
             {"name": type(value).__name__, **dict(value)} if isinstance(value, Settings) else value
         )
 
-    given = getattr(optimizer, "given", _SHARPNESS)
     return {
         "adaptation": {k: plain(v) for k, v in adapter.settings.items() if k not in adapter.given},
-        "sharpness": {key: getattr(optimizer, key) for key in _SHARPNESS if key not in given},
+        "sharpness": {k: optimizer.settings[k] for k in _SHARPNESS if k not in optimizer.given},
     }
 
 
 def restore_defaults(saved: dict[str, Any], wrapper: Any) -> None:
     """Give a wrapper the defaults that a run began with, wherever it still has defaults."""
-    given = getattr(wrapper, "given", _SHARPNESS)
+    given = wrapper.given
     for key, value in saved.items():
         if key not in given:
             if isinstance(value, dict):

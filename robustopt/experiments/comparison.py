@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from robustopt._torch.trees import tensors
 from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
 from robustopt.experiments.evaluation import headline, score
-from robustopt.experiments.measures import Measure, takes_indices
+from robustopt.experiments.measures import Measure, class_mean_accuracy, takes_indices
 from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up, suited
 from robustopt.experiments.report import Report
@@ -29,7 +29,7 @@ from robustopt.experiments.training import meta_train
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks
 
-_SPLITS, _MODELS, _TRAIN, _VALIDATION, _TEST, _NOISE = range(6)
+_SPLITS, _MODELS, _TRAIN, _VALIDATION, _TEST, _NOISE, _HELD_OUT = range(7)
 """The independent random streams of an experiment."""
 
 _SIGNS = {"accuracy": 1, "loss": -1}
@@ -53,7 +53,9 @@ def compare(
 
     All methods get the same initial weights, training tasks and test episodes, and a method's
     splits train together in one batch. Where ``torch.distributed`` is initialised, the processes
-    share each update's tasks.
+    share each update's tasks. Validation tasks steer the optimizer and choose the weights to keep.
+    Where the inputs are real numbers with one label each, the report also has the accuracy of the
+    nearest class mean, which needs no training.
 
     Args:
         data: What the backbone and the sampler read.
@@ -89,6 +91,10 @@ def compare(
         slow = tqdm(chosen.items(), f"testing {name}", leave=False, disable=not progress, delay=2)
         scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
         report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
+    if "accuracy" in experiment.headline():
+        report.baselines = {
+            n: s for n, s in experiment.baselines(episodes).items() if n not in methods
+        }
     return report
 
 
@@ -127,10 +133,11 @@ class _Experiment:
             adam, per_group=True, distributed=processes > 1, **sharpness
         )
 
-        def draw(step: int) -> Tasks:
+        def draw(stream: int, step: int) -> Tasks:
+            sources: list[Any] = [s.train if stream == _TRAIN else s.validation for s in trained]
             batches = [
-                self._draw(split.train, training.tasks, _TRAIN, index, step)
-                for index, split in enumerate(trained)
+                self._draw(source, training.tasks, stream, index, step)
+                for index, source in enumerate(sources)
             ]
             mine = [batch[rank::processes] for batch in batches] if processes > 1 else batches
             torch.manual_seed(self._seed(_NOISE, step, rank))
@@ -152,8 +159,9 @@ class _Experiment:
             history = meta_train(
                 together,
                 optimizer,
-                draw,
+                partial(draw, _TRAIN),
                 steps=training.steps,
+                held_out=partial(draw, _HELD_OUT) if selects else None,
                 validate=validate if selects else None,
                 validate_every=training.validate_every,
                 output=output,
@@ -173,6 +181,17 @@ class _Experiment:
             tasks = self._draw(source, count, stream, index)
             rows.append(score(adapter, tasks, measure, self._seed(stream, index), ready))
         return np.stack(rows)
+
+    def baselines(self, count: int) -> dict[str, np.ndarray]:
+        """Score the nearest class mean on the test tasks, if their inputs allow it."""
+        rows = []
+        for index, split in enumerate(self.splits):
+            tasks = self._draw(split.test, count, _TEST, index)
+            parts = (self._ready(tasks[start : start + 50]) for start in range(0, count, 50))
+            rows.append(torch.cat([class_mean_accuracy(part).cpu() for part in parts]))
+            if rows[-1].isnan().all():
+                return {}
+        return {"class mean": torch.stack(rows).double().numpy()}
 
     def settings(self, sampler: Sampler, method: Method, about: Any) -> dict[str, str]:
         """Describe what a resumed run must share with the saved one. It may train for longer."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from robustopt.adapter import AdversarialAdapter
@@ -27,6 +29,22 @@ def query_loss(adapter: AdversarialAdapter, tasks: Tasks) -> Tensor:
     """Return each task's query loss."""
     objective = BatchObjective(adapter.loss, tasks.query_y, tasks.query_mask)
     return objective.each(adapter.predict(tasks))
+
+
+def class_mean_accuracy(tasks: Tasks) -> Tensor:
+    """Return the accuracy of the nearest support mean by cosine, or NaN where there is none."""
+    x, y, queries = tasks.support_x, tasks.support_y, tasks.query_x
+    is_plain = all(isinstance(part, Tensor) for part in (x, y, queries))
+    if not (
+        is_plain and x.is_floating_point() and y.ndim == 2 and x.shape[2:] == queries.shape[2:]
+    ):
+        return torch.full((len(tasks),), torch.nan)
+    members = y[:, None] == torch.arange(int(y.max()) + 1, device=y.device)[:, None]
+    if tasks.support_mask is not None:
+        members &= tasks.support_mask[:, None]
+    x, queries = (F.normalize(each.reshape(*each.shape[:2], -1), dim=-1) for each in (x, queries))
+    cosines = queries @ F.normalize(members.to(x.dtype) @ x, dim=-1).mT
+    return percent(is_right(cosines.masked_fill(~members.any(-1)[:, None], -2), tasks), tasks)
 
 
 def is_right(outputs: Any, tasks: Tasks) -> Tensor:

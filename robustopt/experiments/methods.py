@@ -43,7 +43,7 @@ class Method(Settings):
             clean["step_weights"] = [
                 w for last in clean["step_weights"] for w in [0, last][-updates:]
             ]
-        neither = self.replace(adaptation=clean, sharpness={"probability": 0.0})
+        neither = self.replace(adaptation=clean, sharpness={"probability": 0.0, "average": False})
         return {
             "untrained": neither.replace(training=self.training.replace(steps=0)),
             plain: neither,

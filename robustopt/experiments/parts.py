@@ -22,7 +22,7 @@ class Split:
 
     Attributes:
         train: Tasks for meta-training.
-        validation: Tasks that choose the step to keep. Without them, the last step is kept.
+        validation: Tasks that steer the optimizer and choose the weights to keep.
         test: Tasks for the result.
         outputs: Width of the model's output, such as the number of ways.
         loss: The loss of a task.

@@ -9,9 +9,11 @@ import numpy as np
 from robustopt.experiments.files import atomic_write
 from robustopt.experiments.report import Report, interval
 
+_LOGGED = {"loss": "training loss", "validation": "validation", "radius": "mean sharpness radius"}
+
 
 def plot(report: Report, path: Path | str) -> None:
-    """Save a figure with a panel for each curve of measures, and the learning curves.
+    """Save a figure with a panel for each curve of measures, the learning curves and the radius.
 
     Measures named ``curve=size`` form a curve. Bands are 95% intervals.
     """
@@ -23,7 +25,7 @@ def plot(report: Report, path: Path | str) -> None:
             curve, size = name.rsplit("=", 1)
             curves[curve][float(size)] = name
     logs = {method: rows for method, rows in report.history.items() if len(rows) > 1}
-    columns = [c for c in ("loss", "validation") if any(r[-1][c] for r in logs.values())]
+    columns = [c for c in _LOGGED if any(row.get(c) for rows in logs.values() for row in rows)]
     count = len(curves) + len(columns)
     if not count:
         raise ValueError("There is nothing to plot: no training log and no curve of measures.")
@@ -45,9 +47,9 @@ def plot(report: Report, path: Path | str) -> None:
         panel.set(xlabel="distance uphill" if curve == "sharpness" else curve, ylabel=label)
     for panel, column in zip(panels[len(curves) :], columns, strict=True):
         for method, rows in logs.items():
-            points = {row["step"]: (row[column], 0) for row in rows if row[column] is not None}
+            points = {row["step"]: (row[column], 0) for row in rows if row.get(column) is not None}
             _band(panel, points, colours[method], method)
-        panel.set(xlabel="meta-update", ylabel="training loss" if column == "loss" else column)
+        panel.set(xlabel="meta-update", ylabel=_LOGGED[column])
 
     lines = {line.get_label(): line for panel in panels for line in panel.lines}
     figure.legend(handles=lines.values(), loc="outside upper center", ncols=5, frameon=False)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,14 @@ class Report:
         scores: ``scores[method][measure]`` is ``[splits, episodes]``. The first method is the
             baseline of the paired gains, and the first measure is the headline.
         learners: Each method's trained learner on each split.
-        history: Each method's rows of ``step``, ``loss`` and ``validation``.
+        history: Each method's rows of ``step``, ``loss``, ``validation`` and ``radius``.
+        baselines: The headline scores, on the same episodes, of rules that need no training.
     """
 
     scores: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     learners: dict[str, list[Any]] = field(default_factory=dict)
     history: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    baselines: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __or__(self, other: "Report") -> "Report":
         return Report(*(mine | vars(other)[name] for name, mine in vars(self).items()))
@@ -63,7 +66,9 @@ class Report:
         return rows
 
     def to_json(self) -> str:
-        return json.dumps({"results": self.results()})
+        headline = self.measures[0]
+        rules = [{"method": n, **self._summary(n, headline, headline)} for n in self.baselines]
+        return json.dumps({"results": self.results(), "baselines": rules})
 
     def __str__(self) -> str:
         baseline, measures = next(iter(self.scores)), self.measures
@@ -76,13 +81,14 @@ class Report:
         columns = [self._rows(name) for name in measures]
         rows = [("method", *measures)] + [
             (cells[0][0], *(f"{mean} ({gain})" if gain else mean for _, mean, gain, _ in cells))
-            for cells in list(zip(*columns, strict=True))[1:]
+            for cells in list(zip_longest(*columns, fillvalue=("",) * 4))[1:]
         ]
         note += f" Brackets hold the gain over {baseline}."
         return "\n\n".join(filter(None, [_aligned(rows), note, self._conclusion()]))
 
     def _rows(self, measure: str) -> list[tuple[str, ...]]:
         methods = [method for method, scores in self.scores.items() if measure in scores]
+        methods += self.baselines if measure == self.measures[0] else []
         found = {method: self._summary(method, measure, "mean") for method in methods}
         digits = 2 if max(abs(each["mean"]) for each in found.values()) > 5 else 4
         rows: list[tuple[str, ...]] = [
@@ -108,7 +114,7 @@ class Report:
         return f"Beside {rival}, {last} is {', '.join(parts[:-1])} and {parts[-1]}."
 
     def _summary(self, method: str, measure: str, key: str) -> dict[str, Any]:
-        scores = self.scores[method][measure]
+        scores = self.scores[method][measure] if method in self.scores else self.baselines[method]
         first = next(each[measure] for each in self.scores.values() if measure in each)
         mean, half = interval(scores)
         gain, gain_half = interval(scores - first)

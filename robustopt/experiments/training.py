@@ -5,25 +5,31 @@ import csv
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 from tqdm import tqdm
 
-from robustopt._torch.distributed import rank_and_size
+from robustopt._torch.borrowing import RandomState
+from robustopt._torch.distributed import average_numbers, rank_and_size
 from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
 from robustopt.experiments import checkpoint
 from robustopt.experiments.files import atomic_write
 from robustopt.extension.settings import Settings
+from robustopt.objectives import BatchObjective
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks
 
 M = TypeVar("M", bound=torch.nn.Module)
-_COLUMNS = ("step", "loss", "validation")
+_COLUMNS = ("step", "loss", "validation", "radius")
+_OBSERVE_EVERY = 10
+_TOLERANCE = 0.05
+"""The share by which an average's loss on one batch may exceed that of the live weights."""
 
 
 class Training(Settings):
@@ -52,13 +58,18 @@ def meta_train(
     draw: Callable[[int], Tasks],
     *,
     steps: int,
+    held_out: Callable[[int], Tasks] | None = None,
     validate: Callable[[], Sequence[float]] | None = None,
     validate_every: int = 25,
     output: Path | str | None = None,
     settings: dict[str, str] | None = None,
     label: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Meta-train, and leave each run at its best validated step, which may be step 0.
+    """Meta-train, and leave each run with the weights that validated best.
+
+    The candidates are the live and the averaged weights at each validation, step 0 included.
+    Without ``validate`` a run ends with its averaged weights, unless the last step's tasks show
+    that they lag behind the live ones.
 
     Args:
         adapter: The wrapped learner, or wrapped `Runs`.
@@ -66,6 +77,8 @@ def meta_train(
         draw: Returns the tasks of a step. If they depend on nothing else, a resumed run equals an
             uninterrupted one bit for bit. Under ``torchrun`` it returns this process's tasks.
         steps: Number of updates.
+        held_out: Like ``draw``, but from the validation classes. Every tenth step, the query loss
+            on these tasks and on the training tasks goes to the optimizer's ``observe``.
         validate: Returns a score for each run; higher is better.
         validate_every: Steps between validations, checkpoints and rows of the log.
         output: A folder for ``checkpoint.pt`` and ``metrics.csv``. A run found there is resumed,
@@ -74,75 +87,145 @@ def meta_train(
         label: Names the progress bar; without one there is no bar.
 
     Returns:
-        The log: the step, the mean loss since the row before, and the mean validation score.
+        The log: the step, the mean loss since the row before, the mean validation score, and the
+        mean radius of the sharpness-aware updates, in which an ordinary update counts as 0.
     """
     file = None if output is None else Path(output, "checkpoint.pt")
-    with checkpoint.claimed(file.parent) if file and not rank_and_size()[0] else nullcontext():
-        return _train(
-            adapter, optimizer, draw, steps, validate, validate_every, file, settings, label
-        )
+    leader = rank_and_size()[0] == 0
+    with checkpoint.claimed(file.parent) if file and leader else nullcontext():
+        trainer = _Trainer(adapter, optimizer, held_out, validate)
+        if file and file.exists():
+            trainer.resume(checkpoint.load(file, settings or {}))
+            if trainer.step > steps:
+                raise ValueError(f"{file} is at step {trainer.step}, past steps={steps}.")
+
+        def review(step: int) -> None:
+            trainer.review(step)
+            if file and leader:
+                checkpoint.save(file, settings or {}, trainer.state())
+                _write_log(file.with_name("metrics.csv"), trainer.history)
+
+        if not trainer.history:
+            review(0)
+        done = trainer.step
+        hidden = label is None or not leader or done == steps
+        for step in tqdm(range(done + 1, steps + 1), label, steps, initial=done, disable=hidden):
+            trainer.update(step, draw, is_last=step == steps)
+            if step % validate_every == 0 or step == steps:
+                review(step)
+        for run, (_, state) in zip(trainer.runs, trainer.best, strict=True):
+            if state is not None:
+                run.load_state_dict(state)
+        return trainer.history
 
 
-def _train(
-    adapter: AdversarialAdapter,
-    optimizer: SharpnessMetaOptimizer,
-    draw: Callable[[int], Tasks],
-    steps: int,
-    validate: Callable[[], Sequence[float]] | None,
-    validate_every: int,
-    file: Path | None,
-    settings: dict[str, str] | None,
-    label: str | None,
-) -> list[dict[str, Any]]:
-    learner, leader = adapter.learner, rank_and_size()[0] == 0
-    runs = list(learner) if isinstance(learner, Runs) else [learner]
-    best: list[tuple[float, Any]] = [(-math.inf, None)] * len(runs)
-    history: list[dict[str, Any]] = []
-    if file is not None and file.exists():
-        saved = checkpoint.load(file, settings or {})
-        best, history = saved["best"], saved["history"]
-        if history[-1]["step"] > steps:
-            raise ValueError(f"{file} is at step {history[-1]['step']}, past steps={steps}.")
-        learner.load_state_dict(saved["learner"])
-        optimizer.load_state_dict(saved["optimizer"])
+class _Trainer:
+    """The state of `meta_train`: its log, and each run's best score with its weights."""
+
+    def __init__(
+        self,
+        adapter: AdversarialAdapter,
+        optimizer: SharpnessMetaOptimizer,
+        held_out: Callable[[int], Tasks] | None,
+        validate: Callable[[], Sequence[float]] | None,
+    ) -> None:
+        self.adapter, self.optimizer = adapter, optimizer
+        self.held_out, self.validate = held_out, validate
+        learner = adapter.learner
+        self.runs = list(learner) if isinstance(learner, Runs) else [learner]
+        self.best: list[tuple[float, Any]] = [(-math.inf, None)] * len(self.runs)
+        self.history: list[dict[str, Any]] = []
+        self._losses: list[Tensor] = []
+        self._radii: list[float] = []
+
+    @property
+    def step(self) -> int:
+        return self.history[-1]["step"]
+
+    def update(self, step: int, draw: Callable[[int], Tasks], is_last: bool) -> None:
+        optimizer, chosen = self.optimizer, self.optimizer.settings
+        steers = chosen["probability"] != 0 and None in (chosen["radius"], chosen["probability"])
+        # The held-out loss comes first, at the same weights as the training loss.
+        observes = self.held_out is not None and steers and step % _OBSERVE_EVERY == 1
+        unseen = self._query_losses(self.held_out(step)) if self.held_out and observes else None
+        tasks = draw(step)
+        keeps = self._averages_to_keep(tasks) if is_last else []
+        if self.validate is None:  # What an earlier last step kept is out of date.
+            self.best = [(-math.inf, None)] * len(self.runs)
+        self._radii.append(optimizer.radius * optimizer.probability)
+        if unseen is None:
+            loss = optimizer.step(lambda: self.adapter.backward(tasks))
+        else:
+            loss, outputs = optimizer.step(
+                lambda: self.adapter.backward(tasks, return_outputs=True)
+            )
+            pair = self._query_losses(tasks, outputs), unseen
+            optimizer.observe(*(each if optimizer.per_group else each.mean() for each in pair))
+        self._losses.append(loss)
+        if keeps:
+            with optimizer.averaged():
+                for index in keeps:
+                    self.best[index] = -math.inf, copy.deepcopy(self.runs[index].state_dict())
+
+    def review(self, step: int) -> None:
+        """Validate, and add a row to the log."""
+        loss = torch.stack(self._losses).mean().item() if self._losses else None
+        if loss is not None and not math.isfinite(loss):
+            raise FloatingPointError(f"Training diverged by step {step}; lower the rates.")
+        scores = self._validated()
+        if scores and step and self.optimizer.average:
+            with self.optimizer.averaged():
+                scores = list(map(max, scores, self._validated()))
+        means = [fmean(each) if each else None for each in (scores, self._radii)]
+        self.history.append(dict(zip(_COLUMNS, (step, loss, *means), strict=True)))
+        self._losses, self._radii = [], []
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "learner": self.adapter.learner.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "best": self.best,
+            "history": self.history,
+            "random": torch.get_rng_state(),
+            "defaults": checkpoint.defaults(self.adapter, self.optimizer),
+        }
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.best, self.history = saved["best"], saved["history"]
+        checkpoint.restore_defaults(saved["defaults"]["adaptation"], self.adapter)
+        checkpoint.restore_defaults(saved["defaults"]["sharpness"], self.optimizer)
+        self.adapter.learner.load_state_dict(saved["learner"])
+        self.optimizer.load_state_dict(saved["optimizer"])
         torch.set_rng_state(saved["random"])
-        checkpoint.restore_defaults(saved["defaults"]["adaptation"], adapter)
-        checkpoint.restore_defaults(saved["defaults"]["sharpness"], optimizer)
 
-    def review(step: int, loss: float | None) -> None:
-        scores = [] if validate is None else [float(score) for score in validate()]
+    def _validated(self) -> list[float]:
+        """Score the weights as they are, and keep those that are a run's best."""
+        scores = [] if self.validate is None else [float(score) for score in self.validate()]
         for index, score in enumerate(scores):
-            if score > best[index][0]:
-                best[index] = score, copy.deepcopy(runs[index].state_dict())
-        mean = sum(scores) / len(scores) if scores else None
-        history.append(dict(zip(_COLUMNS, (step, loss, mean), strict=True)))
-        if file is not None and leader:
-            state = {"learner": learner.state_dict(), "optimizer": optimizer.state_dict()}
-            state.update(best=best, history=history, random=torch.get_rng_state())
-            state.update(defaults=checkpoint.defaults(adapter, optimizer))
-            checkpoint.save(file, settings or {}, state)
-            _write_log(file.with_name("metrics.csv"), history)
+            if score > self.best[index][0]:
+                self.best[index] = score, copy.deepcopy(self.runs[index].state_dict())
+        return scores
 
-    if not history:
-        review(0, None)
-    done, losses = history[-1]["step"], []
-    hidden = label is None or not leader or done == steps
-    for step in tqdm(range(done + 1, steps + 1), label, steps, initial=done, disable=hidden):
-        losses.append(optimizer.step(partial(adapter.backward, draw(step))))
-        if step % validate_every == 0 or step == steps:
-            loss = torch.stack(losses).mean().item()
-            if not math.isfinite(loss):
-                raise FloatingPointError(f"Training diverged by step {step}; lower the rates.")
-            review(step, loss)
-            losses.clear()
-    for run, (_, state) in zip(runs, best, strict=True):
-        if state is not None:
-            run.load_state_dict(state)
-    return history
+    def _averages_to_keep(self, fresh: Tasks) -> list[int]:
+        """Without validation, return the runs whose average is not clearly the worse."""
+        if self.validate is not None or not self.optimizer.average or fresh.query_y is None:
+            return []
+        with RandomState():
+            live = self._query_losses(fresh)
+        with RandomState(), self.optimizer.averaged():
+            excess = self._query_losses(fresh) - live - _TOLERANCE * live.abs()
+        return (average_numbers(excess, excess.device) <= 0).nonzero().flatten().tolist()
+
+    def _query_losses(self, tasks: Tasks, outputs: Any = None) -> Tensor:
+        """Return each run's mean loss on the clean queries."""
+        objective = BatchObjective(self.adapter.loss, tasks.query_y, tasks.query_mask)
+        with torch.no_grad():
+            losses = objective.each(self.adapter.predict(tasks) if outputs is None else outputs)
+        return losses.view(len(self.runs), -1).mean(1)
 
 
 def load_best(folder: Path | str, learner: M, split: int = 0) -> M:
-    """Give a learner the weights of a stored run's best validated step, or else of its last.
+    """Give a learner a stored run's best weights, or else its last ones.
 
     Args:
         folder: Where `meta_train` wrote, or the folder of one method of `compare`.

@@ -1,3 +1,7 @@
+import json
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,23 +12,66 @@ import robustopt as ro
 from reference import random_tasks
 
 
-@pytest.mark.parametrize(("scores", "best"), [([3, 1, 2], 0), ([1, 3, 2], 1)])
-def test_the_best_validated_step_is_kept_even_if_it_is_the_first(scores, best):
-    maml, seen = ro.MAML(nn.Linear(30, 2), 0.1), []
+def trained(steps, lr=0.1, **options):
+    maml = ro.MAML(nn.Linear(30, 2), 0.1)
+    adapter = ro.AdversarialAdapter(maml, F.cross_entropy)
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.Adam(maml.parameters(), lr))
+    options = {key: partial(value, maml.module) for key, value in options.items()}
+    options = {"draw": lambda _: random_tasks(), **options}
+    return maml.module, optimizer, ro.meta_train(adapter, optimizer, steps=steps, **options)
 
-    def validate():
-        seen.append(maml.module.weight.detach().clone())
-        return [scores[len(seen) - 1]]
 
-    ro.meta_train(
-        ro.AdversarialAdapter(maml, F.cross_entropy),
-        ro.SharpnessMetaOptimizer(torch.optim.Adam(maml.parameters())),
-        lambda _: random_tasks(),
-        steps=2,
-        validate=validate,
-        validate_every=1,
+@pytest.mark.parametrize("best", range(3), ids=["first", "live", "averaged"])
+def test_the_weights_that_validate_best_are_kept(best):
+    seen = []
+
+    def validate(model):
+        seen.append(model.weight.detach().clone())
+        return [len(seen) - 1 == best]
+
+    model, _, _ = trained(5, validate=validate)
+    assert [torch.equal(model.weight, w) for w in seen] == [i == best for i in range(3)]
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+def test_without_validation_the_average_is_kept_unless_it_lags(is_settled):
+    def draw(_, step):
+        tasks = random_tasks(16)
+        learnable = torch.zeros_like(tasks.query_y)
+        return tasks if is_settled else replace(tasks, query_y=learnable)
+
+    model, optimizer, _ = trained(*(60, 0.3) if is_settled else (20, 0.05), draw=draw)
+    kept = model.weight.detach().clone()
+    with optimizer.averaged():
+        assert torch.equal(model.weight, kept) == is_settled
+
+
+@pytest.mark.parametrize("overfits", [True, False])
+def test_held_out_tasks_steer_the_optimizer_and_the_log_has_the_radius(overfits):
+    few = random_tasks()
+    _, optimizer, log = trained(
+        50,
+        draw=lambda *_: few if overfits else random_tasks(),
+        held_out=lambda *_: random_tasks(),
     )
-    assert [torch.equal(maml.module.weight, w) for w in seen] == [i == best for i in range(3)]
+    assert (log[-1]["radius"] > 0) == (optimizer.probability == 1) == overfits
+
+
+def test_the_class_mean_is_reported_on_the_methods_episodes():
+    class Identity:
+        def prepare(self, data):
+            return None
+
+        def build(self, inputs, outputs):
+            return nn.Identity()
+
+    labels = torch.arange(200) % 10
+    data = torch.randn(10, 4)[labels] + torch.randn(200, 4), labels
+    proto = ro.Method(learner=partial(ro.ProtoNet, metric="cosine"), training=ro.Training(steps=0))
+    report = ro.compare(data, Identity(), ro.Episodes(), {"proto": proto}, episodes=60)
+    assert (report.baselines["class mean"] == report.scores["proto"]["accuracy"]).all()
+    assert "class mean" in str(report)
+    assert json.loads(report.to_json())["baselines"][0]["gain"] == 0
 
 
 def test_intervals_count_splits_as_the_samples():

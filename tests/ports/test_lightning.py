@@ -91,6 +91,49 @@ def test_a_scaler_takes_ordinary_steps_and_says_so(fit):
     torch.testing.assert_close(found, fit(twin, meta_loss, sharp(0), batches, scaled=True))
 
 
+def test_manual_optimisation_is_sharpness_aware_through_replay(lightning):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w, self.automatic_optimization = nn.Parameter(torch.ones(())), False
+
+        def training_step(self, batch, _):
+            optimizer = self.optimizers()
+            optimizer.zero_grad()
+            for task in optimizer.replay([batch]):
+                self.manual_backward(task * self.w**2)
+            optimizer.step()
+            optimizer.observe(1.0, 1.0)
+
+        def configure_optimizers(self):
+            inner = torch.optim.SGD([self.w], 0.1)
+            return ro.SharpnessMetaOptimizer(inner, radius=0.5, probability=1)
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet)
+    trainer.fit(module := Module(), iter_of([1.0, 1.0]))
+    assert module.w.item() == pytest.approx(0.7 - 0.2 * 1.2)
+
+
+@pytest.mark.parametrize("framework", ["fabric", "accelerate"])
+def test_a_prepared_optimizer_replays_steers_and_averages(lightning, accelerate, framework):
+    w = nn.Parameter(torch.ones(()))
+    own = ro.SharpnessMetaOptimizer(torch.optim.SGD([w], 0.1), radius=0.5)
+    if framework == "fabric":
+        optimizer = lightning.Fabric(accelerator="cpu").setup_optimizers(own)
+    else:
+        optimizer = accelerate.Accelerator(cpu=True).prepare(own)
+    optimizer.observe(0.01, 1.0)
+    for _ in range(2):
+        optimizer.zero_grad()
+        for _ in optimizer.replay([0]):
+            (w**2).backward()
+        optimizer.step()
+    assert (own.probability, w.item()) == pytest.approx((1, 0.46))
+    with optimizer.averaged():
+        assert w.item() == pytest.approx(0.25 * 0.7 + 0.75 * 0.46)
+
+
 def test_a_resumed_run_equals_an_uninterrupted_one(fit):
     maml, batches = parts()
     first, second, whole = (

@@ -33,7 +33,7 @@ METHOD = ro.Method(
         "adversary": ro.Wasserstein(steps=1, step_size=0.5, limit=0.1),
         "query_adversary": None,
     },
-    sharpness={"radius": 0.05, "probability": 0.1, "direction": "first-order", "adaptive": False},
+    sharpness={"radius": 0.05, "probability": 0.1, "direction": "first-order", "average": False},
     training=ro.Training(steps=40, tasks=16, lr=0.08, validate_every=20, validation_tasks=200),
     selection=_soft_accuracy,
 )

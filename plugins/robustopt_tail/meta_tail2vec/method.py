@@ -24,7 +24,7 @@ class MetaTail2Vec(ro.Settings):
         sampler: The tasks. Which nodes are heads is the problem's choice, not the sampler's.
         inner_lr: The rate of adaptation, alpha.
         adaptation: Keywords of `AdversarialAdapter`, over five steps with no adversary.
-        sharpness: Keywords of `SharpnessMetaOptimizer`, over a probability of 0.
+        sharpness: Keywords of `SharpnessMetaOptimizer`, over ordinary updates with no average.
         training: The schedule. The step that does best on held-out heads is kept.
         adapts: When the regressor adapts to a support set: ``"always"`` is MAML, ``"at test"``
             is Fine-tune and ``"never"`` is Global.
@@ -93,13 +93,14 @@ class MetaTail2Vec(ro.Settings):
         plan, (rest, held) = self.training, self.sampler.divide(problem, rng)
         validation = self.sampler.draw(problem, held, plan.validation_tasks, rng)
         adam = torch.optim.Adam(adapter.parameters(), plan.lr, fused=True)
+        sharpness = {"probability": 0, "average": False, "seed": seed, **self.sharpness}
 
         def loss() -> float:
             return F.mse_loss(adapter.predict(validation), validation.query_y).item()
 
         ro.meta_train(
             adapter,
-            ro.SharpnessMetaOptimizer(adam, **{"probability": 0, "seed": seed, **self.sharpness}),
+            ro.SharpnessMetaOptimizer(adam, **sharpness),
             lambda _: self.sampler.draw(problem, rest, plan.tasks, rng),
             steps=plan.steps,
             validate=lambda: [-loss()],

@@ -24,6 +24,12 @@ def always(model, **settings):
     return ro.SharpnessMetaOptimizer(base, **{"probability": 1, "radius": 0.2, **settings})
 
 
+def counted(optimizer, updates):
+    """Return the number of passes of each update."""
+    weight = optimizer.param_groups[0]["params"][0]
+    return [len([weight.sum().backward() for _ in optimizer.replay([0])]) for _ in range(updates)]
+
+
 def loss_of(model, x):
     return model(x).square().mean()
 
@@ -59,8 +65,7 @@ def test_the_update_is_the_meta_gradient_at_the_worst_point(l2l, direction, adap
 
 def test_the_coin_is_fair_seeded_and_leaves_the_global_generator_alone():
     def passes(seed):
-        optimizer = always(nn.Linear(1, 1), probability=0.25, seed=seed)
-        return [len(list(optimizer.replay([0]))) for _ in range(400)]
+        return counted(always(nn.Linear(1, 1), probability=0.25, seed=seed), 400)
 
     first = passes(1)
     assert 70 < first.count(2) < 130
@@ -117,9 +122,13 @@ def test_a_zero_gradient_stays_finite():
     assert torch.equal(vector(model.parameters()), before)
 
 
-def test_a_step_without_replay_is_refused():
-    with pytest.raises(RuntimeError, match="replay"):
-        always(perceptron()).step()
+@pytest.mark.parametrize("closure", [None, lambda: None])
+def test_a_step_that_cannot_be_sharpness_aware_is_made_and_says_so(closure):
+    w, optimizer = scalar(1)
+    w.backward()
+    with pytest.warns(UserWarning, match="sharpness-aware.*replay"):
+        optimizer.step(closure)
+    assert w.item() == pytest.approx(0.9)
 
 
 def test_groups_and_schedulers_reach_the_base_optimizer_without_warnings():
@@ -251,42 +260,96 @@ def test_backward_after_the_loop_is_stopped_at_the_first_update(probability):
 
 
 @pytest.mark.parametrize("probability", [0.01, 1])
-def test_another_optimizers_parameters_get_their_gradient_once(probability):
-    (w, optimizer), other = scalar(probability), nn.Parameter(torch.tensor(1.0))
-    other.grad = torch.tensor(10.0)
+def test_the_models_other_parameters_get_their_gradient_once(probability):
+    model = nn.ParameterList([torch.tensor(1.0), torch.tensor(1.0)])
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD([model[0]], 0.1), probability=probability)
+    model[1].grad = torch.tensor(10.0)
     for _ in optimizer.replay([0]):
-        (w + 3 * other).backward()
-    assert other.grad == 13
+        (model[0] + 3 * model[1]).backward()
+    assert model[1].grad == 13
 
 
-@pytest.mark.parametrize("probability", [0.01, 1])
-@pytest.mark.parametrize("through", ["module", "adapter"])
-@pytest.mark.parametrize("interface", ["closure", "replay"])
-def test_tasks_drawn_inside_are_stopped_at_the_first_update(probability, through, interface):
-    model, loader = perceptron(), iter([random_tasks() for _ in range(2)])
-    robust = ro.AdversarialAdapter(ro.MAML(model, 0.1), F.cross_entropy)
-    optimizer, before = always(model, probability=probability), vector(model.parameters())
-
-    def body():
-        tasks = next(loader)
-        robust.backward(tasks) if through == "adapter" else loss_of(model, tasks.query_x).backward()
-
+def test_a_closure_over_tasks_that_run_out_is_refused():
+    (w, optimizer), tasks = scalar(1), iter([1, 2])
     with pytest.raises(RuntimeError, match="Draw the tasks before"):
-        optimizer.step(body) if interface == "closure" else [body() for _ in optimizer.replay([0])]
-    assert torch.equal(vector(model.parameters()), before)
+        optimizer.step(lambda: [(w * task).backward() for task in tasks])
+    assert w == 1
 
 
-def test_a_metric_that_would_count_twice_is_named_at_the_first_update():
-    def update(guarded):
-        (w, optimizer), error = scalar(0.01), 0.0
+def test_an_ordinary_update_runs_the_loop_once_and_lets_it_count():
+    (w, optimizer), total = scalar(1e-9), 0.0
+    for task in optimizer.replay([1, 2]):
+        (w * task).backward()
+        total += task
+    assert total == 3
+
+
+@pytest.mark.parametrize("probability", [0, 1])
+def test_the_tracked_loss_is_the_mean_at_the_unshifted_weights(probability):
+    w, optimizer = scalar(probability)
+    for expected in 1.5, 1.5 * 0.7:
+        optimizer.zero_grad()
         for task in optimizer.replay([1, 2]):
             (loss := w * task).backward()
-            error += loss.item() * (not (guarded and optimizer.repeating))
-        return error
+            optimizer.track(loss)
+        assert optimizer.step().item() == pytest.approx(expected)
 
-    assert update(guarded=True) == 3
-    with pytest.raises(RuntimeError, match=r"`error`.*repeating"):
-        update(guarded=False)
+
+class NoClosure(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+class ClosureWithoutGradients(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and closure()
+        super().step()
+        return loss
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("base", [torch.optim.SGD, NoClosure, ClosureWithoutGradients])
+def test_any_optimizer_gets_the_gradient_at_the_worst_point(base, sign, dtype):
+    start = torch.randn(3, dtype=dtype)
+    w = nn.Parameter(start.clone())
+    inner = base([w], 0.1, maximize=sign < 0)
+    optimizer = ro.SharpnessMetaOptimizer(inner, radius=0.5, probability=1)
+    optimizer.step(lambda: (sign * w.abs().square().sum()).backward())
+    close(w.detach(), start - 0.1 * 2 * (start + 0.5 * start / start.norm()))
+
+
+def test_a_line_search_calls_the_closure_as_often_as_it_likes():
+    w = nn.Parameter(torch.tensor([3.0, -2.0]))
+    optimizer = ro.SharpnessMetaOptimizer(torch.optim.LBFGS([w]), radius=1e-6, probability=1)
+
+    def closure():
+        (loss := (w * torch.tensor([1.0, 5.0])).square().sum()).backward()
+        return loss
+
+    assert optimizer.step(closure) == 109
+    assert w.norm() < 1e-3
+
+
+def test_autocast_sees_the_shifted_and_the_updated_weights():
+    model, seen = nn.Linear(1, 1, bias=False).float(), []
+    nn.init.ones_(model.weight)
+    optimizer = always(model, radius=1)
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            for x in optimizer.replay([torch.ones(1).float()]):
+                seen.append(model(x))
+                seen[-1].backward()
+            optimizer.step()
+    assert [each.item() for each in seen] == pytest.approx([1, 2, 0.9, 1.9], abs=0.01)
+
+
+def test_the_coin_ignores_the_default_device():
+    _, optimizer = scalar(1e-9)
+    with torch.device("meta"):
+        assert list(optimizer.replay([0])) == [0]
 
 
 @pytest.mark.parametrize("probability", [0, 0.01, 1])
@@ -324,7 +387,7 @@ def test_state_dict_hooks_fire_in_order():
     ]
 
 
-def test_distributed_checkpoints_keep_the_coin(tmp_path):
+def test_distributed_checkpoints_keep_the_coin_the_steering_and_the_average(tmp_path):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import (
         get_optimizer_state_dict,
@@ -335,8 +398,16 @@ def test_distributed_checkpoints_keep_the_coin(tmp_path):
     saved, loaded = (
         ro.SharpnessMetaOptimizer(torch.optim.Adam(model.parameters()), seed=s) for s in (1, 2)
     )
+    for _ in range(10):
+        saved.observe(0.7, 1.0)
+        saved.step(lambda: loss_of(model, torch.ones(30)).backward())
+    saved.zero_grad()
     checkpoint.save(get_optimizer_state_dict(model, saved), checkpoint_id=tmp_path)
     checkpoint.load(state := get_optimizer_state_dict(model, loaded), checkpoint_id=tmp_path)
     set_optimizer_state_dict(model, loaded, state)
-    first, second = ([len(list(each.replay([0]))) for _ in range(30)] for each in (saved, loaded))
-    assert first == second
+    assert 0.3 < loaded.probability == saved.probability < 0.9
+    assert counted(saved, 30) == counted(loaded, 30)
+    with saved.averaged():
+        expected = vector(model.parameters()).clone()
+    with loaded.averaged():
+        assert torch.equal(vector(model.parameters()), expected)
