@@ -1,7 +1,7 @@
 """Choose the wrappers' defaults on data that wrappers.py does not test on.
 
-That is three other graphs, and the validation classes of CLINC150 and Omniglot. The
-adversary's default is the setting with the largest sum of its mean gains, clean and attacked.
+That is three other graphs, and the validation classes of CLINC150 and Omniglot. The adversary's
+default is the largest radius that costs at most one clean point on Computers.
 """
 
 from dataclasses import dataclass, replace
@@ -32,16 +32,10 @@ def setting(name):
 
 def candidates(method):
     methods = method.ablations()
-    plain, attacked = methods["plain"], methods["adversarial"]
-    found = {"plain": plain}
-    for radius, share in (0.05, 0.5), (0.1, 0.5), (0.1, 1), (0.2, 0.5):
-        adversary = ro.GradientStep(radius=radius, spacing=1.25 * radius)
-        adaptation = attacked.adaptation | {"adversary": adversary, "query_weight": share}
-        found[f"radius={radius}, query_weight={share}"] = attacked.replace(adaptation=adaptation)
-    found["sharpness: the defaults"] = methods["sharpness"]
-    for radius in 0.01, 0.1:
-        relative = wrappers.RELATIVE | {"radius": radius}
-        found[f"sharpness: relative radius={radius}"] = plain.replace(sharpness=relative)
+    found = {"plain": methods["plain"], "the optimizer alone": methods["sharpness"]}
+    for radius in 0.04, 0.1:
+        adaptation = method.adaptation | {"adversary": ro.GradientStep(radius=radius)}
+        found[f"both, radius={radius}"] = method.replace(adaptation=adaptation)
     return found
 
 
@@ -63,7 +57,7 @@ def gains(name, seeds):
 @click.option("--seeds", default=1, show_default=True)
 def main(seeds):
     torch.set_num_threads(1)
-    names = "computers", "facebook", "blogcatalog", "clinc", "omniglot"
+    names = "computers", "facebook", "blogcatalog", "clinc", "omniglot-60"
     columns = [gains(name, seeds) for name in names]
 
     def row(each):

@@ -120,6 +120,9 @@ def rows(parts, method, measures, episodes, seeds, decays):
     plain = methods["plain"]
     methods["averaged"] = plain.replace(sharpness={"probability": 0})
     methods = {name: methods[name] for name in ROWS}
+    if not isinstance(parts[2], graph.WalkEpisodes):  # That has no validation classes.
+        unchosen = plain.training.replace(validate_every=plain.training.steps)
+        methods["last"] = plain.replace(training=unchosen)
     methods |= {d: plain.replace(training=plain.training.replace(weight_decay=d)) for d in decays}
     options = {"episodes": episodes, "measures": measures, "progress": False}
     reports = [ro.compare(*parts, methods, seed=seed, **options) for seed in range(seeds)]
@@ -135,9 +138,10 @@ def rows(parts, method, measures, episodes, seeds, decays):
     scores["decay"] = np.stack([max(each, key=lambda s: sign * s.mean()) for each in decayed])
     form = ".1f" if measures else ".3f"
     plain, means = scores.pop("plain"), [r.baselines["class mean"] for r in reports if r.baselines]
+    last = scores.pop("last", plain)
     return [
         f"{np.mean(means):{form}}" if means else "none",
-        " / ".join(f"{each.mean():{form}}" for each in plain),
+        *(" / ".join(f"{each.mean():{form}}" for each in row) for row in (last, plain)),
         *(" / ".join(shown(gain, f"+{form}") for gain in each - plain) for each in scores.values()),
     ]
 
@@ -150,7 +154,7 @@ def main(names, seeds, decays):
     torch.set_num_threads(1)
     gains = "Averaging", "Optimizer", "Both wrappers", "Best weight decay"
     found = ([name, *rows(*SETTINGS[name](), seeds, decays)] for name in names or SETTINGS)
-    table(["Clean / attacked", "Class mean", "Plain MAML", *gains], found)
+    table(["Clean / attacked", "Class mean", "Plain, last weights", "Plain", *gains], found)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from robustopt.objectives import Loss
 from robustopt.rule import Rule, Site
 from robustopt.tasks import AnyTasks, Tasks
 
-_GRADIENT_STEP = GradientStep()
+_GRADIENT_STEP = GradientStep(radius=0.04)
 _MACHINERY = "_engine", "_compiled"
 
 
@@ -45,7 +45,8 @@ class AdversarialAdapter(Defaulted, nn.Module):
         steps: Inner steps for each task.
         test_steps: Inner steps in `predict` and wherever gradients are off; by default, ``steps``.
         step_weights: Make the outer loss the weighted sum of those after each step, as in MAML++.
-        adversary: Shifts the samples. ``None`` gives the wrapped learner exactly.
+        adversary: Shifts the samples; by default, ``GradientStep(radius=0.04)``. ``None`` gives
+            the wrapped learner exactly.
         adversarial_weight: Weight of the attacked support samples' loss, mu2.
         prior_weight: Weight of the squared distance from the prior, mu1.
         inner_radius: Above zero, take each inner gradient this far uphill (Sharp-MAML).

@@ -9,13 +9,13 @@ _WINDOW = 10
 _NOISE = 0.25
 """The standard deviation assumed for the gap, which counts as one observation."""
 
-_HARMLESS, _SEVERE = 0.2, 0.5
+_HARMLESS, _SEVERE = 0.1, 0.35
 """Gaps at which sharpness-aware updates begin, and reach their full strength."""
 
-_TURN = 0.2
+_TURN = 0.3
 """At full strength, one minus the cosine between the gradients of the two passes."""
 
-_SMALLEST, _FIRST, _USUAL, _LARGEST = 1e-4, 3e-3, 0.03, 0.5
+_SMALLEST, _FIRST, _USUAL, _LARGEST = 1e-4, 0.015, 0.03, 0.5
 """Radii, as shares of each parameter's norm."""
 
 

@@ -399,7 +399,7 @@ def test_distributed_checkpoints_keep_the_coin_the_steering_and_the_average(tmp_
         ro.SharpnessMetaOptimizer(torch.optim.Adam(model.parameters()), seed=s) for s in (1, 2)
     )
     for _ in range(10):
-        saved.observe(0.7, 1.0)
+        saved.observe(0.8, 1.0)
         saved.step(lambda: loss_of(model, torch.ones(30)).backward())
     saved.zero_grad()
     checkpoint.save(get_optimizer_state_dict(model, saved), checkpoint_id=tmp_path)

@@ -44,7 +44,7 @@ def test_noise_alone_hardly_ever_starts_the_second_pass():
     for seen, unseen in np.random.default_rng(0).lognormal(0, 0.5, (2000, 2)):
         steering.observe(seen, unseen)
         shares.append(steering.probability)
-    assert np.mean(shares) < 0.01
+    assert np.mean(shares) < 0.02
 
 
 def test_the_radius_settles_where_the_gradient_turns_as_wanted_and_fades_with_the_gap():
@@ -52,7 +52,7 @@ def test_the_radius_settles_where_the_gradient_turns_as_wanted_and_fades_with_th
     for _ in range(100):
         optimizer.observe(0.1, 1.0)
         (first,), (second,) = update(weights, optimizer)
-    assert torch.cosine_similarity(first, second, 0) == pytest.approx(0.8, abs=0.02)
+    assert torch.cosine_similarity(first, second, 0) == pytest.approx(0.7, abs=0.02)
     for _ in range(10):
         optimizer.observe(1.0, 1.0)
     assert len(update(weights, optimizer)) == 1
@@ -70,7 +70,7 @@ def test_a_given_setting_stays_fixed(name, losses):
 
 @pytest.mark.parametrize("direction", [None, "first-order"])
 def test_runs_are_steered_as_if_each_were_alone(direction):
-    gaps, together = [1.0, 0.7, 0.1], bowl(3, per_group=True, direction=direction)
+    gaps, together = [1.0, 0.8, 0.1], bowl(3, per_group=True, direction=direction)
     alone = [bowl(direction=direction) for _ in gaps]
     for _ in range(30):
         together[1].observe(gaps, torch.ones(3))
