@@ -54,7 +54,9 @@ def prepared(name, attacked, device) -> Work:
     with ro.seeded(0):
         work = WORKS[name]()
     if attacked:
-        work = replace(work, adversary=ro.GradientStep(radius=0.04), attacked=True, queries_attacked=True)
+        work = replace(
+            work, adversary=ro.GradientStep(radius=0.04), attacked=True, queries_attacked=True
+        )
     return replace(work, model=work.model.to(device), tasks=work.tasks.to(device))
 
 

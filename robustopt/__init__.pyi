@@ -1,7 +1,7 @@
 from . import testing as testing
 from ._torch.borrowing import seeded as seeded
 from ._torch.devices import available as available
-from ._torch.memory import require_memory as require_memory
+from ._torch.devices import threads_for as threads_for
 from .adapter import AdversarialAdapter as AdversarialAdapter
 from .adversaries import Adversary as Adversary
 from .adversaries import GradientStep as GradientStep
@@ -31,6 +31,7 @@ from .experiments.files import atomic_write as atomic_write
 from .experiments.measures import Measure as Measure
 from .experiments.measures import accuracy as accuracy
 from .experiments.measures import class_mean_accuracy as class_mean_accuracy
+from .experiments.memory import require_memory as require_memory
 from .experiments.methods import Method as Method
 from .experiments.parts import Backbone as Backbone
 from .experiments.parts import Sampler as Sampler

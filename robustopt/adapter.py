@@ -17,7 +17,8 @@ from robustopt.algorithms.runs import Runs
 from robustopt.engine.compiling import Compiled
 from robustopt.engine.divergence import diagnose
 from robustopt.engine.jobs import Job, Kind, Path, Plan
-from robustopt.engine.run import Engine, Result
+from robustopt.engine.plan import Planner
+from robustopt.engine.run import Result, Runner
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order
 from robustopt.extension.settings import Defaulted, Settings
@@ -26,7 +27,7 @@ from robustopt.rule import Rule, Site
 from robustopt.tasks import AnyTasks, Tasks
 
 _GRADIENT_STEP = GradientStep(radius=0.04)
-_MACHINERY = "_engine", "_compiled"
+_MACHINERY = "_runner", "_planner", "_compiled"
 
 
 class AdversarialAdapter(Defaulted, nn.Module):
@@ -94,17 +95,17 @@ class AdversarialAdapter(Defaulted, nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
-            self._configure(self.settings | {name: value}, self._engine.runs)
+            self._configure(self.settings | {name: value}, self._runner.runs)
             self.given = self.given | {name}
-        elif "_engine" in vars(self) and self._is_the_learners(name):
+        elif "_runner" in vars(self) and self._is_the_learners(name):
             setattr(self.learner, name, value)
         else:
             super().__setattr__(name, value)
-            if name in ("learner", "loss") and "_engine" in vars(self):
+            if name in ("learner", "loss") and "_runner" in vars(self):
                 self._configure(self.settings)
 
     def __getattr__(self, name: str) -> Any:
-        if "_engine" in vars(self) and self._is_the_learners(name):
+        if "_runner" in vars(self) and self._is_the_learners(name):
             return getattr(self.learner, name)
         return super().__getattr__(name)
 
@@ -125,12 +126,18 @@ class AdversarialAdapter(Defaulted, nn.Module):
             yield from self.learner.parameters()
         yield from super().parameters(recurse)
 
-    def clone(self, first_order: bool = False) -> TaskLearner:
-        """Return a copy to adapt to one task, in a loop of your own."""
-        if len(self._engine.runs) > 1:
+    def clone(
+        self, first_order: bool | None = None, allow_unused: Any = None, allow_nograd: Any = None
+    ) -> TaskLearner:
+        """Return a copy to adapt to one task, in a loop of your own.
+
+        As in learn2learn, ``first_order`` overrules the learner's own flag either way. Its other
+        two keywords are accepted, and always hold.
+        """
+        runner = self._runner
+        if len(runner.runs) > 1:
             raise TypeError("Runs has no single learner to clone; wrap one of them instead.")
-        order = min(current_order(), Order.FIRST) if first_order else current_order()
-        return TaskLearner(self._engine.runs[0], self._engine.rule, self.loss, order)
+        return TaskLearner(runner.runs[0], runner.rule, self.loss, current_order(), first_order)
 
     def backward(
         self, tasks: AnyTasks, *, weight: float | Tensor = 1.0, return_outputs: bool = False
@@ -149,13 +156,13 @@ class AdversarialAdapter(Defaulted, nn.Module):
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
-        engine, job = self._engine, Job(current_order(), both=return_outputs)
-        plans, losses, outputs = engine.plans(tasks, job), [], []
-        run = engine.results if self._compiled is None else self._compiled
-        share, together = weight * len(engine.runs) / len(tasks), _shares_a_graph(tasks)
-        with provisionally(run.learner for run in engine.runs) as keep:
-            for loss, part in (result for plan in plans for result in run(plan, job)):
-                self._checked(loss.detach(), tasks)
+        runner, job = self._runner, Job(current_order(), both=return_outputs)
+        plans, losses, outputs = self._planner.plans(tasks, job), [], []
+        run = runner.results if self._compiled is None else self._compiled
+        share, together = weight * len(runner.runs) / len(tasks), _shares_a_graph(tasks)
+        with provisionally(run.learner for run in runner.runs) as keep:
+            for each, part in (result for plan in plans for result in run(plan, job)):
+                self._checked((loss := each.sum()).detach(), tasks)
                 if not together:
                     (loss * share).backward(retain_graph=_has_computed_rates(plans))
                 losses.append(loss if together else loss.detach())
@@ -166,7 +173,7 @@ class AdversarialAdapter(Defaulted, nn.Module):
         if LENDER.get() is None:
             keep(None)
         mean = total.detach() / len(tasks)
-        return (mean, engine.assembled(tasks, plans, outputs)) if return_outputs else mean
+        return (mean, runner.assembled(tasks, plans, outputs)) if return_outputs else mean
 
     def meta_loss(
         self, tasks: AnyTasks, *, loss: Loss | None = None, return_outputs: bool = False
@@ -179,15 +186,15 @@ class AdversarialAdapter(Defaulted, nn.Module):
             return_outputs: As for `backward`.
         """
         job = Job(current_order(), loss=loss, both=return_outputs)
-        with provisionally(run.learner for run in self._engine.runs) as keep:
+        with provisionally(run.learner for run in self._runner.runs) as keep:
             plans, results = self._results(tasks, job)
-        mean = torch.stack([result.loss for result in results]).sum() / len(tasks)
+        mean = torch.cat([result.losses for result in results]).sum() / len(tasks)
         if mean.requires_grad and job.is_training and LENDER.get() is None:
             mean.register_hook(keep)
         self._checked(mean, tasks)
         if not return_outputs:
             return mean
-        return mean, self._engine.assembled(tasks, plans, [result.outputs for result in results])
+        return mean, self._runner.assembled(tasks, plans, [result.outputs for result in results])
 
     def predict(
         self, tasks: AnyTasks, *, attack: Adversary | None = None, attack_loss: Loss | None = None
@@ -202,22 +209,22 @@ class AdversarialAdapter(Defaulted, nn.Module):
             attack_loss: What the attack raises; by default, the adapter's loss.
         """
         plans, results = self._results(tasks, Job(Order.NONE, True, attack, attack_loss))
-        outputs = self._engine.assembled(tasks, plans, [result.outputs for result in results])
+        outputs = self._runner.assembled(tasks, plans, [result.outputs for result in results])
         return self._checked(outputs, tasks, on_any_device=True)
 
     def explain(self, tasks: AnyTasks) -> Path:
         """Return the learner that `backward` takes for most of these tasks, and the reason."""
-        self._engine.planner.verdicts.clear()
+        self._planner.verdicts.clear()
         unlabelled = isinstance(tasks, Tasks) and tasks.query_y is None
         job = Job(Order.NONE, outputs=True) if unlabelled else Job(Order.SECOND)
         with inner_gradients():
-            plans = self._engine.plans(_usable(tasks), job)
+            plans = self._planner.plans(_usable(tasks), job)
         return max(plans, key=lambda plan: len(plan.tasks)).path
 
     def _results(self, tasks: AnyTasks, job: Job) -> tuple[list[Plan], list[Result]]:
         with inner_gradients():
-            plans = self._engine.plans(_usable(tasks), job)
-            return plans, [result for plan in plans for result in self._engine.results(plan, job)]
+            plans = self._planner.plans(_usable(tasks), job)
+            return plans, [result for plan in plans for result in self._runner.results(plan, job)]
 
     def _configure(self, settings: dict[str, Any], runs: list[Wrapped] | None = None) -> None:
         """Check the settings, and only then take them on."""
@@ -234,10 +241,10 @@ class AdversarialAdapter(Defaulted, nn.Module):
         how = _Execution(**{name: given.pop(name) for name in _Execution.model_fields})
         rule = Rule(site=Site(given.pop("attack_input"), given.pop("attack_layer")), **given)
         learners = self.learner if isinstance(self.learner, Runs) else [self.learner]
-        engine = Engine(runs or list(map(Wrapped, learners)), self.loss, rule, **dict(how))
-        vars(self).update(
-            settings, _engine=engine, _compiled=Compiled(engine) if how.compile else None
-        )
+        runner = Runner(runs or list(map(Wrapped, learners)), self.loss, rule, how.memory)
+        planner = Planner(runner, how.path, how.compile)
+        compiled = Compiled(runner) if how.compile else None
+        vars(self).update(settings, _runner=runner, _planner=planner, _compiled=compiled)
 
     def _is_the_learners(self, name: str) -> bool:
         own = name.startswith("_") or name in ("learner", "loss") or name in vars(self)
@@ -246,7 +253,7 @@ class AdversarialAdapter(Defaulted, nn.Module):
     def _checked(self, result: Any, tasks: AnyTasks, on_any_device: bool = False) -> Any:
         read = (t for t in tensors(result) if t.is_cpu or (on_any_device and not t.is_meta))
         if not all(tensor.isfinite().all() for tensor in read):
-            modules = [run.module for run in self._engine.runs if run.module is not None]
+            modules = [run.module for run in self._runner.runs if run.module is not None]
             raise diagnose(tasks, (weight for m in modules for weight in m.parameters()))
         return result
 

@@ -46,9 +46,9 @@ class GradientStep(Settings):
     def __call__(
         self, gradient: Callable[[Tensor], Tensor], x: Tensor, gap: Tensor | None = None
     ) -> Tensor:
-        slope, length = gradient(x), self.radius * _length(x)
+        grad, length = gradient(x), self.radius * _length(x)
         length = length if gap is None else length.minimum(self.spacing * gap.to(x.dtype))
-        return slope / _nonzero(_length(slope)) * length
+        return grad / _nonzero(_length(grad)) * length
 
 
 class Wasserstein(Settings):
@@ -131,8 +131,8 @@ class NormBall(Settings):
         if self.random_start:
             shift = self._project(radius * (2 * torch.rand_like(x) - 1), radius, x)
         for _ in range(self.steps):
-            slope = gradient(x + shift)
-            direction = slope / _nonzero(_length(slope)) if self.norm == 2 else slope.sign()
+            grad = gradient(x + shift)
+            direction = grad / _nonzero(_length(grad)) if self.norm == 2 else grad.sign()
             shift = self._project(torch.addcmul(shift, stride, direction), radius, x)
         return shift
 

@@ -28,6 +28,10 @@ class Objective:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """Return the mean over samples, summed over tasks."""
+        return self.each(outputs)
+
+    def each(self, outputs: Tensor) -> Tensor:
+        """Return the loss of every task."""
         return scalar(self.loss(outputs, self.y))
 
     def total(self, outputs: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ class Objective:
         return self(self._raised(outputs)) * len(tensors(self.y)[0])
 
     def unsaturated(self) -> "Objective":
-        """Return this objective with a `total` whose slope does not vanish on confident logits."""
+        """Return this objective with a `total` whose gradient survives confident logits."""
         twin = copy.copy(self)
         twin.floor = 12.0 if isinstance(self.y, Tensor) and self.y.dtype == torch.long else None
         return twin
@@ -66,7 +70,6 @@ class BatchObjective(Objective):
         self.counts: Tensor | int = tensors(y)[0].shape[1] if mask is None else mask.sum(1)
 
     def each(self, outputs: Tensor) -> Tensor:
-        """Return the loss of every task."""
         # Only the loss itself knows how it weighs samples, so it must never see the padding.
         tasks = unbound((outputs, self.y), self.mask)
         return torch.stack([scalar(self.loss(*task)) for task in tasks])
@@ -115,7 +118,7 @@ class _Known(BatchObjective):
         if (scale, total) not in self._terms:
             factor, target = self._target(outputs)
             real = self._real.to(outputs.dtype)
-            share = scale * factor / real.sum(1) * (self.counts if total else 1)
+            share = scale * factor / real.sum(1).clamp_min(1) * (self.counts if total else 1)
             weights = (real * share[:, None])[..., None]
             self._terms[scale, total] = -weights * target, weights
         offset, weights = self._terms[scale, total]

@@ -187,7 +187,7 @@ class Rule(Settings):
                 learner.trail = *learner.trail, learner.saved()
 
     def query_loss(self, learner: Learner, x: Inputs, objective: Objective) -> tuple[Tensor, Any]:
-        """Return the outer loss, and the adapted model's outputs on the clean queries."""
+        """Return each task's outer loss, and the adapted model's outputs on the clean queries."""
         if self.step_weights is None or not learner.trail:
             return self._mixed_loss(learner, x, objective)
         total: Any = 0
@@ -200,12 +200,12 @@ class Rule(Settings):
 
     def _mixed_loss(self, learner: Learner, x: Inputs, objective: Objective) -> tuple[Tensor, Any]:
         """Mix the loss on the queries with that on attacked queries."""
-        loss = objective(outputs := learner(x))
+        loss = objective.each(outputs := learner(x))
         if self.query_adversary is None:
             return loss, outputs
         with learner.scratch_buffers():
             shifted = attacked(self.query_adversary, learner, x, objective)
-            return torch.lerp(loss, objective(learner(shifted)), self.query_weight), outputs
+            return torch.lerp(loss, objective.each(learner(shifted)), self.query_weight), outputs
 
     def _update(
         self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float
@@ -227,10 +227,10 @@ class Rule(Settings):
     ) -> Tensor:
         """Return the loss at ``phi + radius * g / |g|``, the lower level of Sharp-MAML."""
         weights = learner.weights
-        slopes = torch.autograd.grad(
+        grads = torch.autograd.grad(
             loss, weights, retain_graph=True, allow_unused=True, materialize_grads=True
         )
-        pairs = zip(weights, uphill(slopes, learner.task_axes), strict=True)
+        pairs = zip(weights, uphill(grads, learner.task_axes), strict=True)
         learner.weights = [weight.add(way, alpha=self.inner_radius) for weight, way in pairs]
         try:
             with learner.scratch_buffers():

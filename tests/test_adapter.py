@@ -216,7 +216,7 @@ def test_the_span_learner_stays_accurate_in_float32_on_degenerate_samples():
 
 def default_by_hand(model, x, y, support):
     nearest = (torch.cdist(support, support) + 1e9 * torch.eye(len(support))).amin(1).mean()
-    return F.normalize(slope(model, x, y)) * (0.1 * x.norm(dim=1, keepdim=True)).clamp(
+    return F.normalize(slope(model, x, y)) * (0.04 * x.norm(dim=1, keepdim=True)).clamp(
         max=nearest / 8
     )
 
@@ -254,7 +254,7 @@ def test_the_default_step_fades_neither_with_confidence_nor_with_scale(path, mar
     x, y = scale * torch.tensor([[[1.0, 0], [-1, 0]]]).float(), torch.tensor([[0, 1]])
     robust = ro.AdversarialAdapter(ro.MAML(model, 0), loss, path=path)
     outputs = robust.predict(ro.Tasks(x, y, x, y), attack=robust.adversary)
-    torch.testing.assert_close(outputs[0, :, 0], torch.tensor([0.9, -0.9]).float() * margin)
+    torch.testing.assert_close(outputs[0, :, 0], torch.tensor([0.96, -0.96]).float() * margin)
 
 
 def test_without_an_adversary_the_queries_are_left_alone_too(l2l):

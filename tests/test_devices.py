@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +93,36 @@ def test_work_on_the_cpu_wakes_no_gpu():
         "a.backward(ro.Tasks(x, y, x, y)); assert not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_rnn_adapts_once_the_float32_precision_is_set():
+    code = (
+        "import torch, zoo, robustopt as ro; torch.backends.fp32_precision = 'ieee';"
+        "case = zoo.KINDS['LSTM']; maml = ro.MAML(case.build(), 0.1);"
+        "ro.AdversarialAdapter(maml, case.loss, path='loop').backward(case.tasks());"
+        "assert torch.backends.cudnn.enabled"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(zoo.__file__).parent)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_dropout_repeats_in_the_second_pass_and_in_a_resumed_run(device, tmp_path):
+    model = nn.Sequential(nn.Linear(30, 8), nn.Dropout(), nn.Linear(8, 2)).to(device)
+    tasks = random_tasks().to(device)
+
+    def train(steps, folder, seed):
+        torch.manual_seed(seed)
+        robust = ro.AdversarialAdapter(ro.MAML(copy.deepcopy(model), 0.1), F.cross_entropy)
+        adam = torch.optim.Adam(robust.parameters())
+        optimizer = ro.SharpnessMetaOptimizer(adam, probability=1, average=False)
+        ro.meta_train(robust, optimizer, lambda _: tasks, steps=steps, output=tmp_path / folder)
+        return optimizer, list(robust.parameters())
+
+    train(2, "resumed", 0)
+    (optimizer, resumed), (_, whole) = train(4, "resumed", 1), train(4, "whole", 0)
+    torch.testing.assert_close(resumed, whole)
+    masks = []
+    for x in optimizer.replay([torch.ones(99, device=device)]):
+        masks.append(F.dropout(x))
+        resumed[0].sum().backward()
+    assert torch.equal(*masks)

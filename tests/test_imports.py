@@ -14,6 +14,7 @@ FLOORS = [
     {"tasks", "objectives"},
     {"algorithms"},
     {"rule", "adversaries"},
+    {"batching"},
     {"learners"},
     {"engine"},
     {"adapter", "sharpness"},

@@ -41,8 +41,12 @@ def robustopt_update(learner: Any) -> Callable[..., None] | None:
 
     def update(clone: Any, loss: Any, order: ro.Order) -> None:
         clone.allow_unused = clone.allow_nograd = True
-        clone.first_order |= order is not ro.Order.SECOND and not needs_history
-        clone.adapt(loss)
+        flag = clone.first_order
+        try:
+            clone.first_order |= order is not ro.Order.SECOND and not needs_history
+            clone.adapt(loss)
+        finally:
+            clone.first_order = flag
 
     vars(update)["needs_history"] = needs_history
     return update

@@ -3,12 +3,16 @@
 import random
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from numpy.random import Generator
 from pydantic import PositiveInt
 
 import robustopt as ro
+
+_POOLS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+"""The seed of each taskset that has a fixed number of tasks."""
 
 
 def draw(taskset: Any, count: int, shots: int) -> ro.Tasks:
@@ -32,9 +36,11 @@ def _sample(taskset: Any) -> Any:
     """Sample so that the result follows from the random state, and not from what is cached."""
     if getattr(taskset, "num_tasks", -1) < 0:
         return taskset.sample()
+    # The pool follows the random state at its first use, which is read without being changed.
+    pool = _POOLS.setdefault(taskset, hash(random.getstate()[1]) % 2**31)
     index = random.randrange(taskset.num_tasks)
     if index not in taskset.sampled_descriptions:
-        with ro.seeded(index):
+        with ro.seeded(pool + index):
             taskset.sampled_descriptions[index] = taskset.sample_task_description()
     return taskset[index]
 

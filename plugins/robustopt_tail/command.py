@@ -102,6 +102,7 @@ def refine(
     graph = robustopt_graph.read_graph(
         edges, list(features) or None, labels, feature_columns=feature_columns, **settings
     )
+    click.get_current_context().with_resource(ro.threads_for(10**4 * len(graph)))
     given: Any
     embedder = None if embeddings else getattr(tail, BASES[base or "deepwalk"])()
     if embedder is None:

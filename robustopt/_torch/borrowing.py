@@ -15,11 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 T = TypeVar("T")
 
 
-class Observer:
-    """A global hook of our own, which a batched pass may skip."""
-
-
-class Lender(Observer):
+class Lender:
     """Gives modules in training mode copies of their buffers, and remembers the originals."""
 
     def __init__(self) -> None:
@@ -85,8 +81,7 @@ class RandomState:
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
-        self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._torch = generator_states()
 
     def __enter__(self) -> None:
         pass
@@ -99,14 +94,34 @@ class RandomState:
         now: Any = np.random.get_state()
         same = now[2:] == self._numpy[2:] and now[1].tobytes() == self._numpy[1].tobytes()
         same = same and self._python == random.getstate()
-        return not (same and torch.equal(self._cpu, torch.get_rng_state()))
+        return not (same and torch.equal(self._torch["cpu"], torch.get_rng_state()))
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        if self._cuda:
-            torch.cuda.set_rng_state_all(self._cuda)
+        set_generator_states(self._torch)
+
+
+def generator_states() -> dict[str, Tensor]:
+    """Return the state of torch's generator on the CPU, and on each accelerator that is in use."""
+    states = {"cpu": torch.get_rng_state()}
+    for name in "cuda", "xpu", "mps":
+        backend = getattr(torch, name)
+        if getattr(backend, "is_initialized", backend.is_available)():
+            states |= {
+                f"{name}:{n}": backend.get_rng_state(n) for n in range(backend.device_count())
+            }
+    return states
+
+
+def set_generator_states(states: dict[str, Tensor]) -> None:
+    """Restore those generators, as far as this machine has them."""
+    for name, state in states.items():
+        device = torch.device(name)
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        elif device.index < (backend := torch.get_device_module(device)).device_count():
+            backend.set_rng_state(state, device.index)
 
 
 @contextmanager

@@ -35,11 +35,17 @@ def rebind(twin: nn.Module, original: nn.Module) -> None:
     """Point the methods that a copy took over as attributes at the copy.
 
     torch-geometric's ``Sequential`` stores its ``forward`` this way, so that a copy of it would
-    go on running the original's weights.
+    go on running the original's weights. So would one of a model from ``torch.compile``.
     """
     for name, value in vars(twin).items():
         if type(value) is MethodType and value.__self__ is original:
             vars(twin)[name] = MethodType(value.__func__, twin)
+    if "_orig_mod" in twin._modules:
+        vars(twin)["forward"] = MethodType(_uncompiled, twin)
+
+
+def _uncompiled(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    return compiled._modules["_orig_mod"](*args, **kwargs)
 
 
 @contextmanager

@@ -43,14 +43,12 @@ def average_numbers(numbers: Tensor, device: torch.device) -> Tensor:
 def average_gradients(weights: Sequence[Tensor]) -> None:
     """Replace each ``.grad`` by its mean over the processes, in one message."""
     weights = [weight for weight in weights if weight.requires_grad]
-    slopes = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
+    grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
     # A weight that no process used keeps no gradient, or momentum and decay would move it.
-    used = slopes[0].new_tensor([weight.grad is not None for weight in weights])
-    message = torch.cat([*(slope.flatten() for slope in slopes), used])
+    used = grads[0].new_tensor([weight.grad is not None for weight in weights])
+    message = torch.cat([*(grad.flatten() for grad in grads), used])
     dist.all_reduce(message)
-    *means, used = (message / dist.get_world_size()).split(
-        [*(s.numel() for s in slopes), len(used)]
-    )
+    *means, used = (message / dist.get_world_size()).split([*(s.numel() for s in grads), len(used)])
     for index, (weight, mean) in enumerate(zip(weights, means, strict=True)):
         if weight.grad is not None or used[index]:
             weight.grad = mean.view_as(weight).to(weight.dtype)

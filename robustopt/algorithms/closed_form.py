@@ -42,7 +42,9 @@ class SolvedHead(nn.Module):
 
     def members(self, z: Tensor, y: Tensor) -> Tensor:
         """Return the labels one-hot, ``[*tasks, samples, ways]``."""
-        classes = torch.arange(self.ways or int(y.max()) + 1, device=y.device)
+        # The meta device has no labels to read, and there are no more classes than samples.
+        ways = self.ways or (y.shape[-1] if y.is_meta else int(y.max()) + 1)
+        classes = torch.arange(ways, device=y.device)
         return (y[..., None] == classes).to(z.dtype)
 
 

@@ -62,16 +62,16 @@ class Descent:
 
 
 def descend(
-    weights: Sequence[Tensor], slopes: Sequence[Tensor | None], rates: Sequence[Rate]
+    weights: Sequence[Tensor], grads: Sequence[Tensor | None], rates: Sequence[Rate]
 ) -> list[Tensor]:
-    """Return ``weight - rate * slope`` for each weight; an unused weight has no slope."""
+    """Return ``weight - rate * grad`` for each weight; an unused weight has no gradient."""
     return [
         weight
-        if slope is None
-        else torch.addcmul(weight, rate, slope, value=-1)
+        if grad is None
+        else torch.addcmul(weight, rate, grad, value=-1)
         if isinstance(rate, Tensor)
-        else torch.add(weight, slope, alpha=-rate)
-        for weight, slope, rate in zip(weights, slopes, rates, strict=True)
+        else torch.add(weight, grad, alpha=-rate)
+        for weight, grad, rate in zip(weights, grads, rates, strict=True)
     ]
 
 

@@ -22,6 +22,7 @@ class MAML(nn.Module):
         lr: The inner rate, alpha. An ``nn.Parameter`` is meta-learned with the model.
         first_order: Treat the inner gradients as constants.
         adapted: Names of the only submodules or parameters to adapt: ``["head"]`` gives ANIL.
+            A frozen parameter adapts if it is named itself, and its prior stays fixed.
     """
 
     def __init__(
@@ -50,18 +51,25 @@ class MAML(nn.Module):
 
     def descent(self) -> Descent:
         """Describe the inner update with the settings as they are now."""
+        parts = [""] if self.adapted is None else self.adapted
         rates = {
             name: self.lr
             for name, weight in self.module.named_parameters()
-            if weight.requires_grad
-            and (self.adapted is None or any(_within(name, part) for part in self.adapted))
+            if name in parts
+            or (weight.requires_grad and any(_within(name, part) for part in parts))
         }
+        if self.adapted and not rates:
+            raise ValueError(
+                f"All parameters of {self.adapted} are frozen, so nothing would adapt. Unfreeze "
+                "them, or name each of them in `adapted`."
+            )
         return Descent(module=self.module, rates=rates, first_order=self.first_order)
 
     def clone(self) -> "MAML":
         """Return a copy to adapt. Gradients through it reach this learner's parameters."""
         twin = clone_module(self)
         Slots(twin.module).map(torch.clone)
+        Slots(twin.module, self.adapted or ()).map(lambda weight: weight.clone().requires_grad_())
         return twin
 
     def adapt(self, loss: Tensor, first_order: bool | None = None) -> None:
@@ -71,11 +79,11 @@ class MAML(nn.Module):
         if any(isinstance(weight, nn.Parameter) for weight in weights):
             raise RuntimeError("adapt() would overwrite the prior. Call it on a clone().")
         second_order = not (self.first_order if first_order is None else first_order)
-        slopes = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
+        grads = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
         self._steps += 1
         # A checkpointed pass is run again later, and must then find the weights that it had.
         self.module = clone_module(self.module)
-        Slots(self.module, rates).fill(descend(weights, slopes, list(rates.values())))
+        Slots(self.module, rates).fill(descend(weights, grads, list(rates.values())))
 
 
 class MAMLPlusPlus(MAML):
@@ -119,4 +127,4 @@ class MAMLPlusPlus(MAML):
 
 
 def _within(name: str, part: str) -> bool:
-    return name == part or name.startswith(f"{part}.")
+    return part in ("", name) or name.startswith(f"{part}.")

@@ -70,6 +70,7 @@ class Reptile(nn.Module):
         self._inner.zero_grad()
         loss.backward(inputs=self._inner.param_groups[0]["params"])
         self._inner.step()
+        torch.clear_autocast_cache()  # It holds casts of the weights before the step.
         if self.carry_state and remember:
             self._carried["state"] = self._inner.state_dict()["state"]
 

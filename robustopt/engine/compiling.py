@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustopt._torch.borrowing import LENDER, RandomState
+from robustopt._torch.borrowing import LENDER
 from robustopt._torch.trees import tensors, tree_flatten, tree_unflatten
+from robustopt.batching.cache import Memo, shapes
 from robustopt.engine.jobs import Job, Plan
-from robustopt.engine.reading import Memo, shapes
-from robustopt.engine.run import Engine, Result
+from robustopt.engine.run import Result, Runner
 from robustopt.tasks import Tasks, joined
 
 
@@ -21,8 +21,8 @@ class Compiled:
     Every tensor that a plan reads is an input of the trace, and all else is part of its key.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._graphs = engine, Memo()
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._graphs = runner, Memo()
 
     def __call__(self, plan: Plan, job: Job) -> list[Result]:
         """Return the result, whose loss only hands out known gradients in ``backward()``."""
@@ -50,36 +50,35 @@ class Compiled:
             tasks, runs, found = tree_unflatten(filled, structure)
             found = dict(zip(plan.found, found, strict=True))
             own = replace(plan, tasks=Tasks(**tasks), runs=runs, found=found)
-            results = list(self._engine.results(own, job))
-            loss = torch.stack([result.loss for result in results]).sum()
+            results = list(self._runner.results(own, job))
+            loss = torch.cat([result.losses for result in results]).sum()
             wanted = [x for x in inputs if x.requires_grad]
             outputs = joined([result.outputs for result in results])
             return loss.detach(), torch.autograd.grad(loss, wanted, allow_unused=True), outputs
 
         graph = self._graphs.of((how, shapes(*given), repr(others)), lambda: _compile(run, given))
         with torch.no_grad():
-            loss, slopes, outputs = graph(*(tensor.detach() for tensor in given))
-        pairs = zip((x for x in given if x.requires_grad), slopes, strict=True)
-        weights, slopes = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-        return [Result(_Differentiated.apply(loss, slopes, *weights), outputs)]
+            loss, grads, outputs = graph(*(tensor.detach() for tensor in given))
+        pairs = zip((x for x in given if x.requires_grad), grads, strict=True)
+        weights, grads = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+        return [Result(_Differentiated.apply(loss, grads, *weights)[None], outputs)]
 
 
 def _compile(run: Callable[..., Any], given: list[Tensor]) -> Callable[..., Any]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in given]
-    with RandomState():
-        return torch.compile(make_fx(run)(*copies), dynamic=False, fullgraph=True)
+    return torch.compile(make_fx(run)(*copies), dynamic=False, fullgraph=True)
 
 
 class _Differentiated(torch.autograd.Function):
     """A loss whose gradients are known already."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, slopes: tuple[Tensor, ...], *_: Tensor) -> Tensor:
-        ctx.slopes = slopes
+    def forward(ctx: Any, loss: Tensor, grads: tuple[Tensor, ...], *_: Tensor) -> Tensor:
+        ctx.grads = grads
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *scale: Tensor) -> Any:
-        return None, None, *(scale[0] * slope for slope in ctx.slopes)
+        return None, None, *(scale[0] * grad for grad in ctx.grads)

@@ -1,4 +1,4 @@
-"""Estimates of time and memory, from the shapes in a circuit. They never change a result.
+"""Estimates of time and memory, from the shapes in a graph. They never change a result.
 
 Time is counted in calls: what one small operation costs, forwards and backwards.
 """
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar
 
-from robustopt._torch.operators import aten
+from robustopt._torch.dispatch import aten
 from robustopt.algorithms.descent import Order
-from robustopt.learners.layout import Layout
-from robustopt.learners.nodes import Node
+from robustopt.batching.layout import Layout
+from robustopt.batching.nodes import Node
 
 T = TypeVar("T")
 
@@ -45,21 +45,21 @@ def why_loop_is_cheaper(
     layout: Layout, tasks: int, updates: int, order: Order, span: bool
 ) -> str | None:
     """Weigh the calls that a batch saves against those that reading the model adds."""
-    circuit, recording = layout.support, layout.support.recording
-    fixed = circuit.size(circuit.nodes) - circuit.size(circuit.rest.nodes)
+    graph, trace = layout.support, layout.support.trace
+    fixed = graph.size(graph.nodes) - graph.size(graph.rest.nodes)
     whole = layout.itemsize * sum(shape.numel() for shape in layout.shapes.values())
     thin = whole - _copies(layout, updates, span)
     saved = (updates * thin + max(updates - 1, 0) * fixed) / _BYTES_A_CALL
-    busy = circuit.wiring.is_cpu and _worth_a_chunk(layout, updates, span) <= 2
-    if busy and not (saved or any(step.op is aten.convolution.default for step in recording.steps)):
+    busy = graph.lowered.is_cpu and _worth_a_chunk(layout, updates, span) <= 2
+    if busy and not (saved or any(step.op is aten.convolution.default for step in trace.steps)):
         return "each task is large enough to keep the CPU busy"
     # One call, such as that of an LSTM, may run many steps, at less than the cost of a call each.
-    inside = max(len(recording.steps) - len(recording.calls), 0)
-    calls = len(recording.calls) + inside * (0.7 if order is Order.SECOND else 0.18)
+    inside = max(len(trace.steps) - len(trace.calls), 0)
+    calls = len(trace.calls) + inside * (0.7 if order is Order.SECOND else 0.18)
     loop = tasks * ((updates + 1) * (calls + 5) + saved)
-    steps = _calls(circuit.rest.nodes) * (0.5 if layout.sweep else 1) + 3
-    batched = (updates + 1) * steps + 2 * _calls(circuit.nodes) - 2 * _calls(circuit.rest.nodes)
-    batched += 8 + 15 * span + 1.5 * len(recording.calls) + 2 * _calls(circuit.guards.nodes)
+    steps = _calls(graph.rest.nodes) * (0.5 if layout.backward else 1) + 3
+    batched = (updates + 1) * steps + 2 * _calls(graph.nodes) - 2 * _calls(graph.rest.nodes)
+    batched += 8 + 15 * span + 1.5 * len(trace.calls) + 2 * _calls(graph.guards.nodes)
     return "so few tasks gain nothing from a batch" if loop < batched else None
 
 
@@ -74,7 +74,7 @@ def chunk_size(
     each += support.size(support.nodes) - varying + (query.size(query.nodes) if query else 0) + 1
     if megabytes is not None:
         return max(1, int(1e6 * megabytes / each))
-    if not support.wiring.is_cpu:
+    if not support.lowered.is_cpu:
         return max(1, int(4e9 / each))
     budget = 128e6 + 16 * layout.itemsize * support.shared_size()
     return max(1, min(int(budget / each), _worth_a_chunk(layout, updates, span)))
@@ -82,10 +82,10 @@ def chunk_size(
 
 def _worth_a_chunk(layout: Layout, updates: int, span: bool) -> int:
     """Return the fewest tasks that hide what a chunk costs: its calls, and the shared weights."""
-    circuit, copies = layout.support, _copies(layout, updates, span)
-    shared = layout.itemsize * circuit.shared_size() - copies
-    fixed = _BYTES_AT_ONCE * _calls(circuit.nodes) + 8 * shared
-    return round(fixed / (circuit.size(circuit.nodes) + 2 * copies + 1))
+    graph, copies = layout.support, _copies(layout, updates, span)
+    shared = layout.itemsize * graph.shared_size() - copies
+    fixed = _BYTES_AT_ONCE * _calls(graph.nodes) + 8 * shared
+    return round(fixed / (graph.size(graph.nodes) + 2 * copies + 1))
 
 
 def _copies(layout: Layout, updates: int, span: bool) -> int:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from robustopt.adversaries import Adversary
 from robustopt.algorithms.descent import Order
-from robustopt.learners.layout import Layout
-from robustopt.learners.losses import Criterion
+from robustopt.batching.graph import Graph
+from robustopt.batching.layout import Layout
+from robustopt.batching.losses import Criterion
 from robustopt.learners.stacked import Run
 from robustopt.objectives import Loss
 from robustopt.rule import Rule
@@ -38,6 +39,7 @@ class Job(NamedTuple):
         attack: Shifts the queries before those outputs are taken.
         loss: What counts on the queries, in place of the learner's own meta-objective.
         both: Return the outputs beside the meta-loss.
+        each: Each task's own loss is needed, and not only their sum.
     """
 
     order: Order
@@ -45,6 +47,7 @@ class Job(NamedTuple):
     attack: Adversary | None = None
     loss: Loss | None = None
     both: bool = False
+    each: bool = False
 
     @property
     def is_training(self) -> bool:
@@ -65,12 +68,12 @@ class Plan:
         path: The learner.
         tasks: The tasks.
         places: Where they stand in the batch, if they are only a part of it.
-        layout: The model's circuits.
+        layout: The model's graphs.
         order: How much of the adaptation the meta-gradient sees.
         updates: The number of inner updates.
         criteria: The loss on the support set, and that on the queries if it is needed.
         runs: The priors.
-        found: The other tensors that each circuit and criterion reads.
+        found: The other tensors that each graph and criterion reads.
     """
 
     path: Path
@@ -82,3 +85,8 @@ class Plan:
     criteria: Sequence[Criterion] = ()
     runs: Sequence[Run] = ()
     found: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        losses = [criterion.graph for criterion in self.criteria if criterion.graph]
+        return [*(self.layout.graphs if self.layout else ()), *losses]

@@ -1,10 +1,11 @@
 """Chooses how a batch is run. Every choice of path is made here.
 
-A fast path is taken only where it is known to be exact: the model was recorded, each of its
-operations is on the list, and its code has just done the same again.
+A fast path is taken only where it is known to be exact: the model was traced, each of its
+operations has a rule, and its code has just done the same again. An audit checks that now and then.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -13,43 +14,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustopt._torch.devices import rounds_products
-from robustopt._torch.inspection import Survey, has_global_hooks
-from robustopt._torch.recorder import is_autocast
+from robustopt._torch.devices import keep_freed_memory, rounds_products
+from robustopt._torch.dispatch import is_autocast
+from robustopt._torch.modules import has_global_hooks
 from robustopt._torch.trees import tensors
-from robustopt._torch.watching import Refusal
 from robustopt.adversaries import Adversary
 from robustopt.algorithms.descent import Descent, Order
 from robustopt.algorithms.reptile import reptile_objective
+from robustopt.batching.cache import Memo, Subject, shapes
+from robustopt.batching.graph import Graph
+from robustopt.batching.guards import Differs, Refusal
+from robustopt.batching.layout import Layout
+from robustopt.batching.survey import Survey
+from robustopt.batching.trace import UNSTEADY
+from robustopt.engine.audit import discrepancy, is_due
 from robustopt.engine.costs import is_span_cheaper, why_loop_is_cheaper
 from robustopt.engine.jobs import Job, Kind, Path, Plan
-from robustopt.engine.reading import Memo, Subject, shapes
-from robustopt.engine.wrapped import Wrapped
-from robustopt.learners.circuit import Circuit
-from robustopt.learners.layout import Layout
-from robustopt.learners.lowering import Differs
+from robustopt.engine.run import Runner
 from robustopt.learners.stacked import Run
-from robustopt.objectives import Loss
-from robustopt.rule import Rule
 from robustopt.tasks import AnyTasks, Tasks, call
 
 _TRUSTED = 30
 """After a batch has taken the loop, this many like it follow without a new look at the model."""
 
+_REPEATS = 32
+"""An audit runs the model's code as often as the loop would, up to this many times."""
+
 
 class Planner:
     """Plans the batches of one adapter. A path that is forced is an error where it is not exact."""
 
-    def __init__(
-        self, runs: list[Wrapped], loss: Loss, rule: Rule, forced: Kind | None, compiled: bool
-    ) -> None:
-        self._compiled = compiled
-        self._runs, self._loss, self._rule, self._forced = runs, loss, rule, forced
-        self._reader, self._layouts = runs[0].reader, Memo()
-        self.verdicts = Memo()
+    def __init__(self, runner: Runner, forced: Kind | None, compiled: bool) -> None:
+        self._runner, self._forced, self._compiled = runner, forced, compiled
+        self._runs, self._loss, self._rule = runner.runs, runner.loss, runner.rule
+        self._traces, self._layouts, self.verdicts = runner.runs[0].traces, Memo(), Memo()
+        keep_freed_memory()
 
-    def plans(self, tasks: AnyTasks, job: Job, places: Tensor | None = None) -> list[Plan]:
+    def plans(self, tasks: AnyTasks, job: Job) -> list[Plan]:
         """Return one plan, or one for each group of tasks that are alike."""
+        if not len(tasks) or len(tasks) % len(self._runs):
+            raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self._runs)} run(s).")
+        unlabelled = tasks.query_y is None if isinstance(tasks, Tasks) else tasks[0][3] is None
+        own_objective = job.is_training and self._runs[0].objective is not None
+        if unlabelled and not (own_objective or (job.outputs and job.attack is None)):
+            raise ValueError("query_y is None, but a loss or an attack on the queries needs it.")
+        for run in self._runs:
+            if run.is_lazy:
+                run.materialise(next(iter(tasks))[0])
+        return self._plans(tasks, job, None)
+
+    def _plans(self, tasks: AnyTasks, job: Job, places: Tensor | None) -> list[Plan]:
         if reason := self._why_not_read(tasks):
             return [self._loop(tasks, reason, places)]
         assert isinstance(tasks, Tasks)
@@ -57,19 +71,43 @@ class Planner:
         key = job.order, job.is_training, job.attack is None, modes, shapes(*vars(tasks).values())
         if (loop := next(self.verdicts.get(key, iter(())), None)) is not None:
             return [Plan(loop, tasks, places)]
-        descents = [run.describe() for run in self._runs]
         try:
-            return [self._batched(descents, tasks, job, places)]
+            return [self._audited(partial(self._batched, tasks, job, places), job, modes)]
         except _Divided as division:
             places = torch.arange(len(tasks), device=tasks.device) if places is None else places
             parts = [(tasks[group].trimmed(), job, places[group]) for group in division.groups]
-            return [plan for part in parts for plan in self.plans(*part)]
+            return [plan for part in parts for plan in self._plans(*part)]
         except Refusal as refusal:
+            self._traces.changes += 1
             reason = str(refusal) if isinstance(refusal, _Reason) else f"the model {refusal}"
             plan = self._loop(tasks, reason, places)
             self.verdicts.pop(key, None)
             self.verdicts.of(key, lambda: repeat(plan.path, _TRUSTED))
             return [plan]
+
+    def _audited(self, make: Callable[[], Plan], job: Job, mode: bool) -> Plan:
+        """Return the plan that ``make`` gives, unless an audit is due and fails."""
+        traces, guarded = self._traces, self._traces.guarded
+        plan = make()
+        # Code that has changed starts a new schedule, though ever more rarely if it keeps changing.
+        kind = job.order, job.is_training, mode, plan.path.kind, traces.changes.bit_length()
+        assert isinstance(plan.tasks, Tasks)
+        traces.uses[kind] += 1
+        if not is_due(traces.uses[kind]) or plan.tasks.device.type == "meta":
+            return plan
+        passes = len(plan.tasks) * (plan.updates + 1) if traces.guarded > guarded else 0
+        if any(make().graphs != plan.graphs for _ in range(min(passes, _REPEATS))):
+            traces.distrust = f"the model or the loss {UNSTEADY}"
+        elif share := discrepancy(self._runner, plan, job):
+            traces.distrust = (
+                f"a batch differed from the loop by {share:.1%}, perhaps because the model or the "
+                "loss keeps state in Python"
+            )
+        if traces.distrust is None:
+            return plan
+        if self._forced is None:
+            warnings.warn(f"Tasks now run one by one: {traces.distrust}.", stacklevel=2)
+        raise _Reason(traces.distrust)
 
     def _why_not_read(self, tasks: AnyTasks) -> str | None:
         if self._forced == "loop":
@@ -79,30 +117,31 @@ class Planner:
         for run in self._runs:
             if run.describe is None:
                 return f"no plugin describes the inner update of {type(run.learner).__name__}"
-        return "a global module hook is registered" if has_global_hooks() else None
+        return "a global module hook is registered" if has_global_hooks() else self._traces.distrust
 
-    def _batched(self, descents: list[Descent], tasks: Tasks, job: Job, places: Any) -> Plan:
+    def _batched(self, tasks: Tasks, job: Job, places: Any) -> Plan:
+        descents = [run.describe() for run in self._runs]
         surveys = [Survey(descent.module) for descent in descents]
         subject, descent = _subject(descents, surveys, tasks), descents[0]
-        runs = [Run(s.tensors, d.schedule) for d, s in zip(descents, surveys, strict=True)]
+        runs = [Run.of(s.tensors, d.schedule) for d, s in zip(descents, surveys, strict=True)]
         rule, objective = self._rule, self._runs[0].objective if job.is_training else None
         both = rule.adversary, job.on_queries(rule, objective)
         adversaries = [adversary for adversary in both if adversary is not None]
         found: dict[Any, Any] = {}
 
-        def read(subject: Subject, function: Any, *batch: Any, attacked: bool = False) -> Circuit:
+        def read(subject: Subject, function: Any, *batch: Any, attacked: bool = False) -> Graph:
             try:
                 site = rule.site if attacked else None
-                circuit, given = self._reader.model(subject, function, batch, site)
+                graph, given = self._traces.model(subject, function, batch, site)
             except Differs as difference:
                 raise _branching(difference, subject) from None
-            found[circuit] = [None if n else t for n, t in zip(circuit.found, given, strict=True)]
-            return circuit
+            found[graph] = [None if n else t for n, t in zip(graph.found, given, strict=True)]
+            return graph
 
         start, sizes = None, {name: runs[0].tensors[name].shape for name in subject.adapted}
         if descent.start is not None:
             start = read(subject, descent.start, tasks.support_x, tasks.support_y)
-            begun = {n: w for n, w in start.recording.example.items() if n in sizes}
+            begun = {n: w for n, w in start.trace.example.items() if n in sizes}
             survey = subject.survey.holding(begun)
             subject = replace(subject, survey=survey, state=(subject.state, survey.state))
             sizes |= {name: weight.shape for name, weight in begun.items()}
@@ -110,12 +149,12 @@ class Planner:
         support = query = read(subject, call, tasks.support_x, attacked=bool(adversaries))
         alike = shapes(tasks.support_x) == shapes(tasks.query_x)
         if not (unseen or (alike and support.is_unconditional(tasks.support_x, tasks.query_x))):
-            # A circuit of their own, since the queries' code may find other tensors.
+            # A graph of their own, since the queries' code may find other tensors.
             subject = replace(subject, state=(subject.state, "queries"))
             query = read(subject, call, tasks.query_x, attacked=bool(adversaries))
         layout = self._layout(support, None if unseen else query, start, runs, sizes)
-        _check_found(found, runs)
-        if tasks.is_padded and not all(circuit.is_rowwise for circuit in layout.circuits):
+        _check_found(found, surveys[0], runs)
+        if tasks.is_padded and not all(graph.is_rowwise for graph in layout.graphs):
             raise _by_size(tasks, layout, subject)
 
         losses = [(self._loss, support, tasks.support_y)]
@@ -124,11 +163,13 @@ class Planner:
         criteria = []
         for loss in losses:
             try:
-                criterion, found[criterion] = self._reader.loss(*loss)
+                criterion, found[criterion] = self._traces.loss(*loss)
             except Refusal as refusal:
                 raise _Reason(f"the loss {refusal}") from None
             criteria.append(criterion)
-        if places is not None and any(circuit.writes for circuit in layout.circuits):
+            if _reads_prior(found[criterion], surveys[0], runs):
+                raise _Reason("the loss reads the model")
+        if places is not None and any(graph.writes for graph in layout.graphs):
             raise _Reason("running statistics need the tasks in their order")
 
         order = descent.limited(job.order)
@@ -137,11 +178,11 @@ class Planner:
         return Plan(path, tasks, places, layout, order, updates, criteria, runs, found)
 
     def _layout(
-        self, support: Circuit, query: Any, start: Any, runs: list[Run], sizes: Any
+        self, support: Graph, query: Any, start: Any, runs: list[Run], sizes: Any
     ) -> Layout:
         whole = frozenset(sizes if self._rule.reads_weights else _with_many_rates(runs))
         if start is not None:
-            whole = whole.union(start.recording.example)
+            whole = whole.union(start.trace.example)
         make = partial(Layout, support, query, start, sizes, whole, len(runs) > 1)
         return self._layouts.of((support, query, start, whole, *sizes.values()), make)
 
@@ -193,7 +234,7 @@ def _branching(difference: Differs, subject: Subject) -> BaseException:
 
 
 def _by_size(tasks: Tasks, layout: Layout, subject: Subject) -> BaseException:
-    if subject.has_runs or any(circuit.writes for circuit in layout.circuits):
+    if subject.has_runs or any(graph.writes for graph in layout.graphs):
         return Refusal("may mix samples, so it must not see padding")
     masks = [mask for mask in (tasks.support_mask, tasks.query_mask) if mask is not None]
     kinds = torch.stack([mask.sum(1) for mask in masks], 1).unique(dim=0, return_inverse=True)[1]
@@ -214,9 +255,14 @@ def _with_many_rates(runs: list[Run]) -> set[str]:
     return {name for name, rate in rates if isinstance(rate, Tensor) and rate.numel() > 1}
 
 
-def _check_found(found: dict[Circuit, list[Tensor | None]], runs: list[Run]) -> None:
-    others = {id(tensor) for tensor in tensors(*found.values())}
-    if others and not others.isdisjoint(id(runs[0].tensors[name]) for name in runs[0].rates[0]):
+def _reads_prior(found: list[Tensor], survey: Survey, runs: list[Run]) -> bool:
+    prior = (id(survey.tensors[name]) for name in runs[0].rates[0])
+    return bool(found) and not set(map(id, found)).isdisjoint(prior)
+
+
+def _check_found(found: dict[Graph, list[Tensor | None]], survey: Survey, runs: list[Run]) -> None:
+    others = [tensor for given in found.values() for tensor in given if tensor is not None]
+    if _reads_prior(others, survey, runs):
         raise Refusal("reaches an adapted weight through a closure or a plain list")
     if others and len(runs) > 1:
         raise Refusal("reads a tensor that is no parameter or buffer, and may differ between runs")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,15 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from robustopt._torch.devices import keep_freed_memory
-from robustopt._torch.recorder import is_autocast
+from robustopt._torch.dispatch import is_autocast
 from robustopt._torch.trees import tree_leaves, tree_map, tree_map_only
-from robustopt._torch.watching import PLAIN
 from robustopt.adversaries import Adversary
+from robustopt.batching.guards import PLAIN
 from robustopt.engine.chunking import chunks
 from robustopt.engine.costs import chunk_size
-from robustopt.engine.jobs import Job, Kind, Plan
-from robustopt.engine.plan import Planner
+from robustopt.engine.jobs import Job, Plan
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.span import SpanLearner
 from robustopt.learners.stacked import StackedLearner
@@ -27,40 +26,24 @@ from robustopt.tasks import AnyTasks, Inputs, Tasks, joined, plain, unbound
 
 
 class Result(NamedTuple):
-    """The summed loss of some tasks and their outputs, each where the job asks for it."""
+    """The losses of some tasks, ``[tasks]``, and their outputs, each where the job asks for it."""
 
-    loss: Any
+    losses: Any
     outputs: Any
 
 
-class Engine:
-    """The state behind an `AdversarialAdapter`."""
+@dataclass(frozen=True)
+class Runner:
+    """The priors of an adapter, with its settings.
 
-    def __init__(
-        self,
-        runs: list[Wrapped],
-        loss: Loss,
-        rule: Rule,
-        path: Kind | None,
-        memory: float | None,
-        compile: bool,
-    ) -> None:
-        self.runs, self.loss, self.rule = runs, loss, rule
-        keep_freed_memory()
-        self.planner = Planner(runs, loss, rule, path, compile)
-        self._memory = memory
+    Attributes:
+        memory: Megabytes that a chunk of tasks may take.
+    """
 
-    def plans(self, tasks: AnyTasks, job: Job) -> list[Plan]:
-        if not len(tasks) or len(tasks) % len(self.runs):
-            raise ValueError(f"{len(tasks)} tasks cannot be shared among {len(self.runs)} run(s).")
-        unlabelled = tasks.query_y is None if isinstance(tasks, Tasks) else tasks[0][3] is None
-        own_objective = job.is_training and self.runs[0].objective is not None
-        if unlabelled and not (own_objective or (job.outputs and job.attack is None)):
-            raise ValueError("query_y is None, but a loss or an attack on the queries needs it.")
-        for run in self.runs:
-            if run.is_lazy:
-                run.materialise(next(iter(tasks))[0])
-        return self.planner.plans(tasks, job)
+    runs: list[Wrapped]
+    loss: Loss
+    rule: Rule
+    memory: float | None
 
     def results(self, plan: Plan, job: Job) -> Iterator[Result]:
         """Yield the job's result for each chunk of the plan's tasks, in their order."""
@@ -90,20 +73,21 @@ class Engine:
         for index, task in enumerate(tasks):
             run, (support_x, support_y, x, y) = self.runs[index // each], map(plain, task)
             learner, support = run.open(job.order, self.rule), Objective(self.loss, support_y)
-            with run.kernels():
+            with run.kernels(learner):
                 self.rule.adapt(learner, support_x, support, self._on_queries(job))
             query = Objective(job.loss or self.loss, y)
-            with run.kernels(twice=False):
+            with run.kernels():
                 loss, outputs = self._result(learner, lambda x=x: x, query, job)
-            yield Result(loss, _placed(outputs, None if mask is None else mask[index, None]))
+            losses = None if loss is None else loss[None]
+            yield Result(losses, _placed(outputs, None if mask is None else mask[index, None]))
 
     def _batched(self, plan: Plan, job: Job) -> Iterator[Result]:
         layout, span = plan.layout, plan.path.kind == "span"
         assert layout is not None and isinstance(plan.tasks, Tasks)
-        most = chunk_size(layout, plan.updates, plan.order, span, self._memory)
+        most = chunk_size(layout, plan.updates, plan.order, span, self.memory)
         device = plan.tasks.device.type
         for runs, tasks in chunks(len(plan.runs), plan.tasks, most):
-            # A recording holds the casts that autocast made.
+            # A trace holds the casts that autocast made.
             with torch.autocast(device, enabled=False) if is_autocast(device) else nullcontext():
                 build = SpanLearner if span else StackedLearner
                 learner = build(layout, plan.runs[runs], plan.found, len(tasks), plan.order)
@@ -133,7 +117,7 @@ class Engine:
         """Do the job on an adapted learner."""
         loss: Any = None
         if job.is_training and self.runs[0].objective is not None:
-            loss = self.runs[0].objective(*learner.ends())
+            loss = _own_objective(self.runs[0].objective, learner, job.each)
             with learner.scratch_buffers():
                 outputs = learner(queries()) if job.both else None
         elif job.is_training:
@@ -144,9 +128,20 @@ class Engine:
                 with learner.scratch_buffers():
                     x = attacked(job.attack, learner, x, objective)
             outputs = learner(x)
-            loss = None if job.outputs else objective(outputs)
+            loss = None if job.outputs else objective.each(outputs)
         wanted = job.outputs or job.both
         return Result(loss, tree_map_only(Tensor, Tensor.detach, outputs) if wanted else None)
+
+
+def _own_objective(objective: Callable[..., Tensor], learner: Learner, each: bool) -> Tensor:
+    """Return each task's share of a learner's own meta-objective, which sums over any tasks."""
+    ends = learner.ends()
+    if not learner.task_axes:
+        return objective(*ends)
+    if each:
+        return torch.stack([objective(*task) for task in unbound(ends, None)])
+    tasks = len(ends[0][0])
+    return (objective(*ends) / tasks).expand(tasks)
 
 
 def _without_padding(x: Inputs, mask: Tensor | None) -> Inputs:

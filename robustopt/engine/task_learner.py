@@ -25,11 +25,13 @@ class TaskLearner:
     Other attributes, such as ``parameters()`` and ``eval()``, are those of the adapted copy.
     """
 
-    def __init__(self, wrapped: Wrapped, rule: Rule, loss: Loss, order: Order) -> None:
+    def __init__(
+        self, wrapped: Wrapped, rule: Rule, loss: Loss, order: Order, first_order: bool | None
+    ) -> None:
         self._wrapped = wrapped
         self._rule = rule
         self._loss = loss
-        self._order = order
+        self._order, self._first_order = order, first_order
         self._is_adapted = False
         self._learner: LoopLearner | None = None
         if not wrapped.is_lazy:
@@ -38,7 +40,7 @@ class TaskLearner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         learner = self.opened(None if args and kwargs else kwargs or args)
         # Before adapt_to, this may be a pass that `adapt` will differentiate twice.
-        with self._wrapped.kernels(twice=not self._is_adapted):
+        with self._wrapped.kernels(None if self._is_adapted else learner):
             return learner.run(lambda twin: twin(*args, **kwargs))
 
     def adapt_to(self, x: Inputs, y: Any) -> "TaskLearner":
@@ -52,7 +54,7 @@ class TaskLearner:
         """
         x, y = plain(x), plain(y)
         learner, tracked = self.opened(x), torch.is_grad_enabled()
-        with inner_gradients(), self._wrapped.kernels():
+        with inner_gradients(), self._wrapped.kernels(learner):
             if not tracked:
                 learner.release()
                 x, y = usable((x, y))
@@ -71,14 +73,15 @@ class TaskLearner:
                 "with learner.adapt_to(support_x, support_y), which takes all the steps."
             )
         learner = self.opened(None)
-        order, learner.order = (
-            learner.order,
-            min(learner.order, Order.FIRST if first_order else Order.SECOND),
-        )
+        order, flag = learner.order, getattr(learner.twin, "first_order", False)
         try:
+            if first_order is not None:
+                learner.choose_order(first_order)
             learner.adapt(loss)
         finally:
             learner.order = order
+            if flag:
+                learner.twin.first_order = flag
         learner.step += 1
 
     def meta_loss(self, x: Inputs = None, y: Any = None, *, return_outputs: bool = False) -> Any:
@@ -101,7 +104,7 @@ class TaskLearner:
             with (
                 torch.inference_mode(False),
                 torch.set_grad_enabled(tracked),
-                self._wrapped.kernels(twice=False),
+                self._wrapped.kernels(),
             ):
                 x, y = usable((x, plain(y)))
                 loss, outputs = self._rule.query_loss(learner, x, Objective(self._loss, y))
@@ -140,6 +143,8 @@ class TaskLearner:
                         raise RuntimeError("The model has lazy parameters: call adapt_to first.")
                     self._wrapped.materialise(x)
                 self._learner = self._wrapped.open(self._order, self._rule)
+            if self._first_order is not None:
+                self._learner.choose_order(self._first_order)
             if isinstance(twin := self._learner.twin, Reptile):
                 # The copy keeps its carried state to itself until its meta-loss is backpropagated.
                 twin.set_extra_state(twin.get_extra_state())

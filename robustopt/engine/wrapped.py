@@ -1,19 +1,23 @@
 """What the core knows about a wrapped meta-learner, gathered once from the hooks."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robustopt._torch.cloning import rebind
-from robustopt._torch.kernels import twice_differentiable
+from robustopt._torch.kernels import Kernels
 from robustopt.algorithms.descent import FIRST_ORDER_PASS, Order
-from robustopt.engine.reading import Reader
+from robustopt.batching.cache import TraceCache
 from robustopt.extension.discovery import registry
 from robustopt.learners.loop import DescentCopy, LoopLearner, OwnClone, Update, model_of
 from robustopt.rule import Rule
 from robustopt.tasks import Inputs, call
+
+_UNWATCHED = 15
+"""After a copy has been watched and found sound, this many go without that cost."""
 
 
 class Wrapped:
@@ -22,7 +26,7 @@ class Wrapped:
     Attributes:
         describe: Returns its `Descent`; None if it adapts in some other way.
         objective: Its meta-objective, if that is not the query loss.
-        reader: What has been recorded of its model. That outlasts a change of settings.
+        traces: What has been traced of its model. That outlasts a change of settings.
     """
 
     def __init__(self, learner: Any) -> None:
@@ -34,7 +38,7 @@ class Wrapped:
         hook = registry().answer
         self.learner = learner
         self.module = model_of(learner)
-        self.reader = Reader()
+        self.traces = TraceCache()
         (describe, describer), (update, updater) = (hook(n, learner) for n in ("descent", "update"))
         # A plugin that brings an update of its own means it to be used.
         overruled = (
@@ -43,9 +47,12 @@ class Wrapped:
         self.describe: Any = None if overruled else describe
         self.objective = hook("objective", learner)[0]
         self.update = update or _own_update(learner)
-        self.kernels = twice_differentiable(self.module)
         layers = [] if self.module is None else list(self.module.modules())
-        self._has_methods = any(inspect.ismethod(v) for m in layers for v in vars(m).values())
+        self._kernels = Kernels(any(isinstance(layer, nn.RNNBase) for layer in layers))
+        self._unwatched = dict.fromkeys(Order, 0)
+        self._has_methods = any(
+            inspect.ismethod(v) or key == "forward" for m in layers for key, v in vars(m).items()
+        )
         self._lazy = [p for m in layers for p in m.parameters(False) if nn.parameter.is_lazy(p)]
 
     @property
@@ -63,12 +70,17 @@ class Wrapped:
             for layer, mode in modes.items():
                 layer.training = mode
 
+    def kernels(self, adapting: LoopLearner | None = None) -> AbstractContextManager[None]:
+        """Return the context of a pass. That of an adapting copy may be differentiated twice."""
+        if adapting is None:
+            return self._kernels(False)
+        return self._kernels(adapting.needs_second_derivative, adapting.on_sound is not None)
+
     def open(self, order: Order, rule: Rule) -> LoopLearner:
         """Return a copy to adapt to one task."""
         learner: LoopLearner
         if self.describe is not None:
-            descent = self.describe()
-            learner = DescentCopy(descent, descent.limited(order), rule.site)
+            learner = DescentCopy(self.describe(), order, rule.site)
         else:
             learner = OwnClone(self.learner, self.update, order, rule)
             if self._has_methods and self.module is not None and learner.module is not None:
@@ -76,6 +88,9 @@ class Wrapped:
                     rebind(*pair)
         if order is Order.NONE:
             learner.release()
+        self._unwatched[order] -= 1
+        if self._unwatched[order] < 0:
+            learner.on_sound = lambda: self._unwatched.update({order: _UNWATCHED})
         return learner
 
 

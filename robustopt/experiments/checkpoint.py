@@ -45,9 +45,10 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
     if version not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
     state = {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
-    if version < 3:  # These runs kept no average, so their settings could not mention one.
+    if version < 3:  # These runs kept no average, and only the CPU's generator.
         sharpness = {"average": False, **state["defaults"]["sharpness"]}
         state["defaults"] = state["defaults"] | {"sharpness": sharpness}
+        state["random"] = {"cpu": state["random"]}
         settings = {k: v.replace("'sharpness.average', ", "") for k, v in settings.items()}
     # A setting that only one side knows comes from another release, and is no reason to refuse.
     both = settings.keys() & before.keys()

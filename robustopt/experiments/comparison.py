@@ -14,14 +14,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from robustopt._torch.borrowing import seeded
-from robustopt._torch.devices import available
+from robustopt._torch.devices import available, threads_for
 from robustopt._torch.distributed import rank_and_size
-from robustopt._torch.memory import Affordable
 from robustopt._torch.trees import tensors
 from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
 from robustopt.experiments.evaluation import headline, score
 from robustopt.experiments.measures import Measure, class_mean_accuracy, takes_indices
+from robustopt.experiments.memory import Affordable
 from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up, suited
 from robustopt.experiments.report import Report
@@ -85,11 +85,16 @@ def compare(
     for name, method in methods.items():
         folder = None if output is None else folder_of(output, name)
         settings = {} if output is None else experiment.settings(sampler, method, about)
-        adapters, history = experiment.train(method, folder, settings, name if progress else None)
+        with threads_for(experiment.operations(method)):
+            adapters, history = experiment.train(
+                method, folder, settings, name if progress else None
+            )
+            slow = tqdm(
+                chosen.items(), f"testing {name}", leave=False, disable=not progress, delay=2
+            )
+            scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
         report.learners[name] = [adapter.learner for adapter in adapters]
         report.history[name] = history
-        slow = tqdm(chosen.items(), f"testing {name}", leave=False, disable=not progress, delay=2)
-        scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
         report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
     if "accuracy" in experiment.headline():
         report.baselines = {
@@ -113,6 +118,14 @@ class _Experiment:
 
     def headline(self) -> dict[str, Measure]:
         return headline(self._draw(self.splits[0].train, 1, _TRAIN))
+
+    def operations(self, method: Method) -> float:
+        """Estimate the multiplications in one pass over one split's batch of tasks."""
+        task = look_up(self.inputs, self._draw(self.splits[0].train, 1, _TRAIN))
+        samples = sum(each.shape[1] for each in tensors(task.support_y, task.query_y))
+        weights = sum(weight.numel() for weight in self._learner(method, 0).parameters())
+        entries = sum(each.numel() for each in tensors(task.support_x, task.query_x))
+        return method.training.tasks * max(weights * samples, 50 * entries)
 
     def train(
         self, method: Method, output: Path | None, settings: dict[str, str], label: str | None

@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 from tqdm import tqdm
 
-from robustopt._torch.borrowing import RandomState
+from robustopt._torch.borrowing import RandomState, generator_states, set_generator_states
 from robustopt._torch.distributed import average_numbers, rank_and_size
 from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
@@ -186,7 +186,7 @@ class _Trainer:
             "optimizer": self.optimizer.state_dict(),
             "best": self.best,
             "history": self.history,
-            "random": torch.get_rng_state(),
+            "random": generator_states(),
             "defaults": checkpoint.defaults(self.adapter, self.optimizer),
         }
 
@@ -196,7 +196,7 @@ class _Trainer:
         checkpoint.restore_defaults(saved["defaults"]["sharpness"], self.optimizer)
         self.adapter.learner.load_state_dict(saved["learner"])
         self.optimizer.load_state_dict(saved["optimizer"])
-        torch.set_rng_state(saved["random"])
+        set_generator_states(saved["random"])
 
     def _validated(self) -> list[float]:
         """Score the weights as they are, and keep those that are a run's best."""

@@ -1,6 +1,6 @@
 """The loop learners: one real copy of the model for each task. They work for anything."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from robustopt._torch.autograd import reach
 from robustopt._torch.borrowing import scratch_buffers
 from robustopt._torch.cloning import Slots, clone_module, copy_buffers, snapshot
+from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Descent, Order, at_step, descend, release
 from robustopt.objectives import Objective
 from robustopt.rule import Change, Learner, Rule, Site
@@ -35,21 +37,63 @@ class LoopLearner(Learner):
     Attributes:
         twin: The copy, which is called.
         module: The model inside the copy, if it is a torch module.
+        allowed: The highest order that the caller's context allows.
+        originals: The prior's weights that the copy has its own of, by name.
+        on_sound: If set, the first update checks that it reads no original, and then calls this.
     """
 
     task_axes = 0
+    needs_second_derivative = True
+    on_sound: Callable[[], None] | None = None
+    allowed: Order
+    originals: dict[str, Tensor]
+    _given: Any = None
+    _outputs: Any = None
     twin: Any
     module: nn.Module | None
     site: Site
 
     def __call__(self, x: Inputs) -> Any:
         if not isinstance(x, _AtLayer):
-            return self.run(lambda twin: call(twin, x))
+            outputs = self.run(lambda twin: call(twin, x))
+            self._outputs = outputs if self.on_sound else None
+            return outputs
         if self.module is None:
             raise TypeError("attack_layer needs a learner that is, or holds, an nn.Module.")
         layer = self.module.get_submodule(self.site.layer or "")
         with layer.register_forward_hook(lambda _layer, _inputs, output: x.change(output)):
             return self(x.x)
+
+    def start(self, x: Inputs, y: Tensor) -> None:
+        self._given = x, y
+
+    def choose_order(self, first_order: bool) -> None:
+        """Overrule the learner's own flag, as learn2learn's keyword does."""
+        self.order = min(self.allowed, Order.FIRST if first_order else Order.SECOND)
+
+    def check(self, loss: Tensor) -> None:
+        """Refuse a loss that reaches the prior's weights other than through their copies."""
+        on_sound, self.on_sound = self.on_sound, None
+        if on_sound is not None and self.originals:
+            copies = _parameters_of(self.twin)
+            ends = [*copies.values(), *tensors(self._given)]
+            reached, by_loss = (reach([loss], e) for e in (ends, ends + tensors(self._outputs)))
+            found = [name for name, weight in self.originals.items() if weight in reached]
+            if self._given and (read := [n for n in found if self.originals[n] in by_loss]):
+                raise RuntimeError(
+                    f"The loss reads {read} from the model, and so gets the prior instead of the "
+                    "adapted weights. Pass robustopt.ModelLoss(fn), whose fn(model, x, y) is given "
+                    "the adapted model."
+                )
+            # A loss or a clone of the user's own may mean to read the prior as well.
+            is_strict = self._given and isinstance(self, DescentCopy)
+            if found := [name for name in found if is_strict or copies.get(name) not in reached]:
+                raise RuntimeError(
+                    f"The model reaches {found} through a closure or a plain list, so a copy of it "
+                    "cannot adapt them. Call those layers as attributes of the module."
+                )
+        if on_sound is not None:
+            on_sound()
 
     def run(self, function: Callable[[Any], Any]) -> Any:
         """Apply a function to the copy as it is now, whatever becomes of its weights later."""
@@ -87,15 +131,15 @@ class LoopLearner(Learner):
         with torch.enable_grad():
             value = value.detach().requires_grad_()
             loss = objective.total(self(self.altered(x, lambda _: value.clone())))
-            (slope,) = torch.autograd.grad(loss, value, allow_unused=True)
-        if slope is None:
+            (grad,) = torch.autograd.grad(loss, value, allow_unused=True)
+        if grad is None:
             cached = [
                 f" {type(layer).__name__} {name!r} has cached=True; turn that off."
-                for name, layer in (self.module or nn.Identity()).named_modules()
+                for name, layer in (() if self.module is None else self.module.named_modules())
                 if getattr(layer, "cached", False)
             ]
             raise RuntimeError("The model ignores the attacked input." + "".join(cached))
-        return slope
+        return grad
 
     def scratch_buffers(self) -> AbstractContextManager[None]:
         return scratch_buffers() if self._may_have_buffers else nullcontext()
@@ -106,7 +150,7 @@ class LoopLearner(Learner):
 
     def release(self) -> None:
         """Cut the copy from the prior; from here on adaptation builds no graph."""
-        self.order = Order.NONE
+        self.order = self.allowed = Order.NONE
         if isinstance(self.twin, nn.Module):
             Slots(self.twin).map(lambda w: w.detach().requires_grad_() if w.grad_fn else w)
 
@@ -115,17 +159,21 @@ class DescentCopy(LoopLearner):
     """The core's own copy of a model whose learner is a `Descent`."""
 
     def __init__(self, descent: Descent, order: Order, site: Site) -> None:
-        self.order, self.site = order, site
+        self.order, self.allowed, self.site = descent.limited(order), order, site
         self.twin = self.module = clone_module(descent.module)
         self._slots = Slots(self.twin, descent.rates)
-        self._originals = dict(zip(self._slots.names, self._slots, strict=True))
-        self._rates = [[rates[name] for name in self._originals] for rates in descent.schedule]
-        self.weights = self.prior = [weight.clone() for weight in self._slots]
+        self.originals = dict(zip(self._slots.names, self._slots, strict=True))
+        self._rates = [[rates[name] for name in self.originals] for rates in descent.schedule]
+        self.weights = self.prior = [weight.clone().requires_grad_() for weight in self._slots]
         self._start, self.is_solved = descent.start, descent.is_solved
         # A pass may write to any weight, as an embedding with max_norm does.
         others = dict(descent.module.named_parameters()).keys() - descent.rates.keys()
         if others:
             Slots(self.twin, others).map(torch.clone)
+
+    @property
+    def needs_second_derivative(self) -> bool:  # type: ignore[override]
+        return self.order is Order.SECOND and not self.is_solved
 
     @property
     def weights(self) -> list[Tensor]:
@@ -136,6 +184,7 @@ class DescentCopy(LoopLearner):
         self._slots.fill(weights)
 
     def start(self, x: Inputs, y: Tensor) -> None:
+        super().start(x, y)
         start, self._start = self._start, None
         if start is not None:
             values = self.run(lambda twin: start(twin, x, y))
@@ -143,33 +192,16 @@ class DescentCopy(LoopLearner):
             self.weights = self.prior = begun(weights, values, self.order)
 
     def adapt(self, loss: Tensor) -> None:
+        self.check(loss)
         weights, second_order = self.weights, self.order is Order.SECOND
-        keep = second_order or bool(self._originals)
-        slopes = torch.autograd.grad(
-            loss, weights, create_graph=second_order, retain_graph=keep, allow_unused=True
-        )
-        if self._originals:
-            self._check_unused(loss, slopes)
-        stepped = descend(weights, slopes, at_step(self._rates, self.step))
+        grads = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
+        stepped = descend(weights, grads, at_step(self._rates, self.step))
         self.weights = [release(w) for w in stepped] if self.order is Order.NONE else stepped
 
     def release(self) -> None:
         super().release()
         copy_buffers(self.twin)
         self.prior = [release(weight) for weight in self.prior]
-
-    def _check_unused(self, loss: Tensor, slopes: Sequence[Tensor | None]) -> None:
-        """Make sure, once, that weights without a slope are unused rather than bypassed."""
-        originals, self._originals = self._originals, {}
-        idle = {n: w for (n, w), s in zip(originals.items(), slopes, strict=True) if s is None}
-        if not idle:
-            return
-        used = torch.autograd.grad(loss, list(idle.values()), retain_graph=True, allow_unused=True)
-        if bypassed := [name for name, slope in zip(idle, used, strict=True) if slope is not None]:
-            raise RuntimeError(
-                f"The model reaches {bypassed} through a closure or a plain list, so a copy of it "
-                "cannot adapt them. Call those layers as attributes of the module."
-            )
 
 
 class OwnClone(LoopLearner):
@@ -183,11 +215,22 @@ class OwnClone(LoopLearner):
     """
 
     def __init__(self, learner: Any, update: Update, order: Order, rule: Rule) -> None:
-        self.twin, self.order, self.site = learner.clone(), order, rule.site
+        self.twin, self.site = learner.clone(), rule.site
+        self.order = self.allowed = order
         self._learner, self._update = learner, update
         if rule.prior_weight:
             # A leaf is a learner's own copy, which it will overwrite in place.
             self.prior = [w.detach().clone() if w.is_leaf else w for w in self.weights]
+
+    @cached_property
+    def originals(self) -> dict[str, Tensor]:  # type: ignore[override]
+        shared = set(_parameters_of(self.twin).values())
+        return {n: w for n, w in _parameters_of(self._learner).items() if w not in shared}
+
+    def choose_order(self, first_order: bool) -> None:
+        super().choose_order(first_order)
+        if hasattr(self.twin, "first_order"):
+            self.twin.first_order = False  # The order says when an update is first-order.
 
     @property
     def module(self) -> nn.Module | None:  # type: ignore[override]
@@ -206,7 +249,9 @@ class OwnClone(LoopLearner):
             return super().run(function)
 
     def adapt(self, loss: Tensor) -> None:
+        self.check(loss)
         self._update(self.twin, loss, self.order)
+        torch.clear_autocast_cache()  # The update may have been in place.
         if self.order is Order.NONE and not getattr(self._update, "needs_history", False):
             self.release()
 
@@ -231,6 +276,10 @@ def model_of(learner: Any) -> nn.Module | None:
     """Find the model in a learner: its ``module``, as in learn2learn, or the learner itself."""
     candidates = (getattr(learner, "module", None), learner)
     return next((found for found in candidates if isinstance(found, torch.nn.Module)), None)
+
+
+def _parameters_of(learner: Any) -> dict[str, Tensor]:
+    return {} if (module := model_of(learner)) is None else dict(module.named_parameters())
 
 
 def _slots(learner: Any) -> Slots:

@@ -17,8 +17,8 @@ from torch.linalg import solve_triangular, vector_norm
 
 from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Order
+from robustopt.batching.factors import Matrix, Small
 from robustopt.learners.stacked import Feed, StackedLearner
-from robustopt.learners.thin import Matrix, Small
 from robustopt.tasks import Inputs
 
 

@@ -1,4 +1,4 @@
-"""The stacked learner: a batch of tasks that adapts at once, on a recording of the model."""
+"""The stacked learner: a batch of tasks that adapts at once, on a trace of the model."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +11,13 @@ from torch import Tensor
 from robustopt._torch.borrowing import LENDER
 from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Order, Rate, at_step, descend
-from robustopt.learners.circuit import Circuit, Values
-from robustopt.learners.layout import Layout
+from robustopt.batching.backward import Backward
+from robustopt.batching.factors import SMALLEST, Form, Matrix, Small, for_each
+from robustopt.batching.graph import Graph, Values
+from robustopt.batching.layout import Layout
+from robustopt.batching.nodes import ROW
+from robustopt.batching.ops.norms import track
 from robustopt.learners.loop import begun
-from robustopt.learners.nodes import ROW
-from robustopt.learners.norms import track
-from robustopt.learners.sweep import Sweep
-from robustopt.learners.thin import SMALLEST, Form, Matrix, Small, for_each
 from robustopt.objectives import BatchObjective, Objective
 from robustopt.rule import Change, Learner
 from robustopt.tasks import Inputs
@@ -29,13 +29,19 @@ class Run(NamedTuple):
     tensors: dict[str, Tensor]
     rates: list[dict[str, Rate]]
 
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], rates: list[dict[str, Rate]]) -> "Run":
+        """Make a run in which the frozen parameters that adapt have inner gradients too."""
+        frozen = {name: tensors[name] for name in rates[0] if not tensors[name].requires_grad}
+        return cls(tensors | {n: w.detach().requires_grad_() for n, w in frozen.items()}, rates)
+
 
 class Feed:
     """The inputs of a pass, with what follows from them alone, computed at the first need."""
 
-    def __init__(self, circuit: Circuit, values: Values, tracked: bool) -> None:
-        self.circuit, self._values, self._tracked = circuit, values, tracked
-        self._stages = [circuit.fixed_after, circuit.fixed_before]
+    def __init__(self, graph: Graph, values: Values, tracked: bool) -> None:
+        self.graph, self._values, self._tracked = graph, values, tracked
+        self._stages = [graph.fixed_after, graph.fixed_before]
 
     def values(self, attacked: bool) -> Values:
         while len(self._stages) > attacked:
@@ -53,9 +59,9 @@ class StackedLearner(Learner):
     """Tasks do not interact, so the gradient of their summed loss holds each one's own.
 
     Args:
-        layout: The model's circuits.
+        layout: The model's graphs.
         runs: The priors. They share the tasks equally.
-        found: For each circuit, the tensors that it reads besides its arguments and the named ones.
+        found: For each graph, the tensors that it reads besides its arguments and the named ones.
         tasks: The number of tasks.
         order: How much of the adaptation the meta-gradient sees.
 
@@ -69,7 +75,7 @@ class StackedLearner(Learner):
         self,
         layout: Layout,
         runs: Sequence[Run],
-        found: Mapping[Circuit, Sequence[Tensor | None]],
+        found: Mapping[Graph, Sequence[Tensor | None]],
         tasks: int,
         order: Order,
     ) -> None:
@@ -78,7 +84,7 @@ class StackedLearner(Learner):
         self.state = {name: self._begin(name, self._stacked(name)) for name in layout.shapes}
         self._first = dict(self.state)
         self._rates = [self._factored(step) for step in zip(*(r.rates for r in runs), strict=True)]
-        self._passes: list[tuple[Circuit, list[Tensor]]] | None = None if LENDER.get() else []
+        self._passes: list[tuple[Graph, list[Tensor]]] | None = None if LENDER.get() else []
 
     @property
     def weights(self) -> list[Tensor]:
@@ -109,8 +115,8 @@ class StackedLearner(Learner):
         return self._feed(self.layout.query, x, self.order is not Order.NONE)
 
     def __call__(self, x: Feed | Altered) -> Any:
-        circuit, values = self._run(x)
-        return circuit.result(values)
+        graph, values = self._run(x)
+        return graph.result(values)
 
     def start(self, x: Inputs, y: Tensor) -> None:
         if self.layout.start is not None:
@@ -121,60 +127,58 @@ class StackedLearner(Learner):
 
     def fit(self, x: Feed | Altered, objective: Objective, weight: float) -> None:
         layout, state, second_order = self.layout, self.state, self.order is Order.SECOND
-        # Where all rates are one number, the slopes come out as the steps themselves.
+        # Where all rates are one number, the gradients come out as the steps themselves.
         common, rates = at_step(self._rates, self.step)
         scale = -weight * common
-        with torch.set_grad_enabled(second_order or layout.sweep is None):
-            circuit, values = self._run(x, layout.sweep is not None)
-            slopes = _slopes(
-                circuit, layout.sweep, values, objective, layout.wanted, second_order, scale
+        with torch.set_grad_enabled(second_order or layout.backward is None):
+            graph, values = self._run(x, layout.backward is not None)
+            grads = _grads(
+                graph, layout.backward, values, objective, layout.wanted, second_order, scale
             )
         with torch.set_grad_enabled(self.order is not Order.NONE):
-            for (name, rows, flips), slope in zip(layout.steps, slopes, strict=True):
-                if slope is None:
+            for (name, rows, flips), grad in zip(layout.steps, grads, strict=True):
+                if grad is None:
                     continue
-                step = slope if name not in rates else rates[name] * slope
+                step = grad if name not in rates else rates[name] * grad
                 if rows is None:
                     self._set(name, state[name] + step)
                     continue
-                recurs = not (
-                    rows in circuit.varying or (type(x) is Altered and rows in circuit.moved)
-                )
+                recurs = not (rows in graph.varying or (type(x) is Altered and rows in graph.moved))
                 inputs = values[rows] if second_order or recurs else values[rows].detach()
                 factors = (step, inputs, False) if flips else (inputs, step, recurs)
                 state[name] = state[name].stepped(*factors)
 
     def adapt(self, loss: Tensor) -> None:
         second_order = self.order is Order.SECOND
-        slopes = torch.autograd.grad(
+        grads = torch.autograd.grad(
             loss, self.weights, create_graph=second_order, retain_graph=True, allow_unused=True
         )
         common, own = at_step(self._rates, self.step)
         rates = [own.get(name, common) for name in self.state]
-        for name, weight in zip(self.state, descend(self.weights, slopes, rates), strict=True):
+        for name, weight in zip(self.state, descend(self.weights, grads, rates), strict=True):
             self._set(name, weight)
 
     def at_site(self, x: Feed) -> Tensor:
-        circuit = x.circuit
-        assert circuit.site is not None
-        values = self._with_weights(circuit, x.values(True))
-        if circuit.site in circuit.varying:
+        graph = x.graph
+        assert graph.site is not None
+        values = self._with_weights(graph, x.values(True))
+        if graph.site in graph.varying:
             with torch.no_grad():
-                circuit.before(values)
-        return values[circuit.site]
+                graph.before(values)
+        return values[graph.site]
 
     def altered(self, x: Feed, change: Change) -> Altered:
         return Altered(x, change)
 
     def site_gradient(self, x: Feed, value: Tensor, objective: Objective) -> Tensor:
-        sweep, site = self.layout.attack_sweeps[x.circuit], x.circuit.site
+        backward, site = self.layout.attack_backwards[x.graph], x.graph.site
         assert site is not None
-        if sweep is not None and not torch.is_grad_enabled():
-            circuit, values = self._run(Altered(x, lambda _: value), keep_all=True)
-            return _slopes(circuit, sweep, values, objective, [site], False, 1.0, total=True)[0]
+        if backward is not None and not torch.is_grad_enabled():
+            graph, values = self._run(Altered(x, lambda _: value), keep_all=True)
+            return _grads(graph, backward, values, objective, [site], False, 1.0, total=True)[0]
         with torch.enable_grad():
-            circuit, values = self._run(Altered(x, lambda _: value.detach().requires_grad_()))
-            return _slopes(circuit, None, values, objective, [site], False, 1.0, total=True)[0]
+            graph, values = self._run(Altered(x, lambda _: value.detach().requires_grad_()))
+            return _grads(graph, None, values, objective, [site], False, 1.0, total=True)[0]
 
     @contextmanager
     def scratch_buffers(self) -> Iterator[None]:
@@ -190,12 +194,12 @@ class StackedLearner(Learner):
             return
         each, seen = self._tasks // len(self._runs), defaultdict(list)
         counts: dict[str, int] = defaultdict(int)
-        for circuit, values in self._passes:
-            for statistic, value in zip(circuit.wiring.statistics, values, strict=True):
+        for graph, values in self._passes:
+            for statistic, value in zip(graph.lowered.statistics, values, strict=True):
                 entry = statistic.correction * value.detach(), statistic.momentum
-                seen[circuit.names[statistic.buffer]].append(entry)
-            for buffer, amount in circuit.recording.counters:
-                counts[circuit.names[buffer]] += amount * each
+                seen[graph.names[statistic.buffer]].append(entry)
+            for buffer, amount in graph.trace.counters:
+                counts[graph.names[buffer]] += amount * each
         for index, run in enumerate(self._runs):
             for name, entries in seen.items():
                 moments, momenta = zip(*entries, strict=True)
@@ -204,32 +208,32 @@ class StackedLearner(Learner):
             for name, count in counts.items():
                 run.tensors[name].add_(count)
 
-    def _feed(self, circuit: Circuit, x: Inputs, tracked: bool) -> Feed:
+    def _feed(self, graph: Graph, x: Inputs, tracked: bool) -> Feed:
         arguments = [t.detach() if t.requires_grad and not tracked else t for t in tensors(x)]
         found = [
             tensor if name is None else None if name in self.state else self._shared(name)
-            for name, tensor in zip(circuit.found, self._found[circuit], strict=True)
+            for name, tensor in zip(graph.found, self._found[graph], strict=True)
         ]
-        return Feed(circuit, circuit.opened(arguments, found, self._tasks), tracked)
+        return Feed(graph, graph.opened(arguments, found, self._tasks), tracked)
 
-    def _run(self, x: Feed | Altered, keep_all: bool = False) -> tuple[Circuit, Values]:
+    def _run(self, x: Feed | Altered, keep_all: bool = False) -> tuple[Graph, Values]:
         feed, change = x if isinstance(x, Altered) else (x, None)
-        circuit = feed.circuit
-        values = self._with_weights(circuit, feed.values(change is not None))
+        graph = feed.graph
+        values = self._with_weights(graph, feed.values(change is not None))
         if change is None:
-            circuit.rest(values, keep_all)
+            graph.rest(values, keep_all)
         else:
-            assert circuit.site is not None
-            if circuit.before.nodes:
-                circuit.before(values, keep_all)
-            values[circuit.site] = change(values[circuit.site])
-            circuit.after(values, keep_all)
-        if circuit.writes and self._passes is not None:
-            self._passes.append((circuit, [values[s.value] for s in circuit.wiring.statistics]))
-        return circuit, values
+            assert graph.site is not None
+            if graph.before.nodes:
+                graph.before(values, keep_all)
+            values[graph.site] = change(values[graph.site])
+            graph.after(values, keep_all)
+        if graph.writes and self._passes is not None:
+            self._passes.append((graph, [values[s.value] for s in graph.lowered.statistics]))
+        return graph, values
 
-    def _with_weights(self, circuit: Circuit, values: Values) -> Values:
-        for name, number in circuit.weights.items():
+    def _with_weights(self, graph: Graph, values: Values) -> Values:
+        for name, number in graph.weights.items():
             values[number] = self.state[name]
         return values
 
@@ -292,9 +296,9 @@ class StackedLearner(Learner):
         return self._spread(torch.stack(rates) if others else rates[0])
 
 
-def _slopes(
-    circuit: Circuit,
-    sweep: Sweep | None,
+def _grads(
+    graph: Graph,
+    backward: Backward | None,
     values: Values,
     objective: Objective,
     wanted: list[int],
@@ -304,12 +308,14 @@ def _slopes(
 ) -> Sequence[Any]:
     """Differentiate the objective with respect to some values of a pass."""
     assert isinstance(objective, BatchObjective)
-    outputs = circuit.result(values)
+    outputs = graph.result(values)
     if isinstance(outputs, Tensor):
-        slope = objective.gradient(outputs if tracked or sweep else outputs.detach(), scale, total)
-        if sweep is not None:
-            return sweep(values, slope, wanted)
+        grad = objective.gradient(
+            outputs if tracked or backward else outputs.detach(), scale, total
+        )
+        if backward is not None:
+            return backward(values, grad, wanted)
     else:
-        outputs, slope = scale * (objective.total(outputs) if total else objective(outputs)), None
+        outputs, grad = scale * (objective.total(outputs) if total else objective(outputs)), None
     at = [values[number] for number in wanted]
-    return torch.autograd.grad(outputs, at, slope, True, tracked, allow_unused=True)
+    return torch.autograd.grad(outputs, at, grad, True, tracked, allow_unused=True)

@@ -7,9 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import robustopt as ro
-from robustopt._torch import memory
 from robustopt.cli import main
-from robustopt.experiments import checkpoint
+from robustopt.experiments import checkpoint, memory
 
 JOB = "dataset: digits\nbackbone: sgc\nsampler: {name: episodes, max_splits: 1}\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))

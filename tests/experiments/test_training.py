@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,3 +79,26 @@ def test_intervals_count_splits_as_the_samples():
     scores = torch.rand(5, 40).double().numpy()
     low, high = stats.ttest_1samp(scores.mean(axis=1), 0).confidence_interval()
     assert ro.interval(scores) == pytest.approx(((low + high) / 2, (high - low) / 2))
+
+
+@pytest.mark.parametrize(
+    ("width", "variable", "threads"), [(4, None, 1), (4, "2", 2), (10**5, None, 2)]
+)
+def test_small_work_runs_on_one_thread_unless_the_user_says(monkeypatch, width, variable, threads):
+    for name in "OMP_NUM_THREADS", "MKL_NUM_THREADS":
+        monkeypatch.setenv(name, variable) if variable else monkeypatch.delenv(name, raising=False)
+    backbone = SimpleNamespace(
+        prepare=lambda _: None,
+        build=lambda _, ways: nn.Sequential(nn.Linear(4, width), nn.Linear(width, ways)),
+    )
+    method = ro.Method(learner=partial(ro.MAML, lr=0.0), training=ro.Training(steps=0))
+    measures = {"threads": lambda _, tasks: torch.full((len(tasks),), torch.get_num_threads())}
+    data = torch.randn(100, 4), torch.arange(100) % 10
+    try:
+        torch.set_num_threads(2)
+        report = ro.compare(
+            data, backbone, ro.Episodes(), {"": method}, episodes=1, measures=measures
+        )
+        assert (report.scores[""]["threads"].item(), torch.get_num_threads()) == (threads, 2)
+    finally:
+        torch.set_num_threads(1)

@@ -50,3 +50,13 @@ def test_cached_tasksets_with_more_test_ways_give_paired_comparisons(taskset):
         data, backbone, Tasksets(), {"a": method, "b": method}, episodes=10
     ).scores.values()
     assert first["accuracy"].tolist() == second["accuracy"].tolist()
+
+
+def test_a_fixed_pool_of_tasks_follows_the_seed(taskset):
+    made = [taskset(3, 4) for _ in range(3)]
+    pools = []
+    for seed, each in zip((0, 0, 1), made, strict=True):
+        with ro.seeded(seed):
+            draw(each, 40, shots=1)
+        pools.append({repr([d.index for d in task]) for task in each.sampled_descriptions.values()})
+    assert pools[0] == pools[1] != pools[2]

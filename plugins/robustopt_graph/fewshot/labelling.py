@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+import robustopt as ro
 from robustopt_graph.fewshot.estimate import Estimate
 from robustopt_graph.fewshot.model import fit
 from robustopt_graph.files.content import File
@@ -17,6 +18,8 @@ from robustopt_graph.files.spelling import spelled
 from robustopt_graph.graph import Graph
 
 log = logging.getLogger(__name__)
+
+_OPERATIONS_A_NODE = 10**4
 
 
 def classify(
@@ -54,10 +57,11 @@ def classify(
                 )
     elif not asked.any():
         log.warning("Every node has a label already, so there is none to predict.")
-    model = fit(graph, seed=seed, device=device)
-    choice = {"transductive": transductive, "with_known": with_known}
-    table = _table(model.predict_proba(examples, graph.ids[asked], **choice), probabilities)
-    return table, None if no_estimate else model.estimate(examples, seed=seed, **choice)
+    with ro.threads_for(_OPERATIONS_A_NODE * len(graph)):
+        model = fit(graph, seed=seed, device=device)
+        choice = {"transductive": transductive, "with_known": with_known}
+        table = _table(model.predict_proba(examples, graph.ids[asked], **choice), probabilities)
+        return table, None if no_estimate else model.estimate(examples, seed=seed, **choice)
 
 
 def search(
@@ -77,7 +81,9 @@ def search(
         given = np.append(given, _located(graph, nodes, examples))
     if not len(given):
         raise ValueError(f"{examples} names no node of the graph, such as {graph.ids[0]!r}.")
-    return fit(graph, seed=seed, device=device).search(graph.ids[given], top).round({"score": 4})
+    with ro.threads_for(_OPERATIONS_A_NODE * len(graph)):
+        model = fit(graph, seed=seed, device=device)
+        return model.search(graph.ids[given], top).round({"score": 4})
 
 
 def _located(graph: Graph, nodes: Sequence[str] | pd.Index, source: File) -> np.ndarray:

@@ -1,24 +1,17 @@
 """What a module holds besides its computation: hooks, and state in Python."""
 
 import operator
-import random
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
-from torch.nn.modules import module as registry
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.weight_norm import WeightNorm
 
-from robustopt._torch.borrowing import Observer
 from robustopt._torch.cloning import Slots, clone_module
-from robustopt._torch.watching import PLAIN, Refusal
+from robustopt._torch.modules import STANDARD, children, has_hooks, set_only_hook, stores
+from robustopt.batching.guards import PLAIN, Refusal
 
-_STANDARD = vars(nn.Module()).keys() - {"training"} | {"_compiled_call_impl"}
 _SIMPLE = {bool, int, float, str, type(None)}
 _OPAQUE = object()
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
 
 class Survey:
@@ -32,7 +25,7 @@ class Survey:
         is_stock: Whether it is made of torch's own layers, which depend on nothing else.
 
     Raises:
-        Refusal: If a pass would set off something that a record of its operations would not.
+        Refusal: If a pass would set off something that a trace of its operations would not.
     """
 
     def __init__(self, module: nn.Module | None) -> None:
@@ -46,8 +39,9 @@ class Survey:
             if what := _hidden_in(layer):
                 raise Refusal(f"has a {type(layer).__name__} {prefix!r} that {what}")
             self.is_stock &= type(layer).__module__.startswith("torch.nn.modules.")
-            places += prefix, type(layer).forward, *layer._modules.values()
-            for store in layer._parameters, layer._buffers:
+            self.is_stock &= is_torchs(type(layer).forward)
+            places += prefix, type(layer).forward, *children(layer)
+            for store in stores(layer):
                 for key, tensor in store.items():
                     if tensor is not None:
                         name = names.setdefault(id(tensor), f"{prefix}.{key}" if prefix else key)
@@ -73,31 +67,20 @@ class Survey:
             value if type(value) in _SIMPLE else _summary(value)
             for _, layer in self.layers
             for key, value in vars(layer).items()
-            if key not in _STANDARD
+            if key not in STANDARD
         )
 
 
-def has_global_hooks() -> bool:
-    before = registry._global_forward_pre_hooks.values()
-    return bool(
-        registry._global_forward_hooks
-        or registry._global_backward_hooks
-        or registry._global_backward_pre_hooks
-        or not all(isinstance(hook, Observer) for hook in before)
-    )
+def is_torchs(function: Any) -> bool:
+    """Tell whether this is a function of ``torch.nn`` itself, and no wrapper that has its name."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
 
 
 def _hidden_in(layer: nn.Module) -> str | None:
-    if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+    if has_hooks(layer):
         return "has a hook"
-    for hook in layer._forward_pre_hooks.values():
-        if not isinstance(hook, WeightNorm | BasePruningMethod):
-            return "has a hook"
-    for weight in layer._parameters.values():
-        if weight is not None and (weight._backward_hooks or weight._post_accumulate_grad_hooks):
-            return "has a hook on a parameter"
-    if type(layer).__module__.startswith(("torch.jit", "torch._dynamo")):
-        return "is compiled"
+    if type(layer).__module__.startswith("torch.jit"):
+        return "is scripted"
     if type(layer) is nn.TransformerEncoder and layer.use_nested_tensor and not layer.training:
         frozen = not any(weight.requires_grad for weight in layer.layers[0].parameters())
         return "may zero its padding; set enable_nested_tensor=False" if frozen else None
@@ -107,8 +90,6 @@ def _hidden_in(layer: nn.Module) -> str | None:
 def _summary(value: Any) -> Hashable:
     if isinstance(value, PLAIN):
         return value
-    if isinstance(value, _GENERATORS):
-        raise Refusal("holds a random generator of Python's or NumPy's")
     if isinstance(value, list | tuple | dict | set):
         items = value.values() if isinstance(value, dict) else value
         return len(value), *(v for v in (items if len(value) < 99 else ()) if isinstance(v, PLAIN))
@@ -138,11 +119,11 @@ class Double:
         self._originals = {id(own[id(tensor)]): tensor for tensor in survey.tensors.values()}
         layers = [(name, twins[id(layer)]) for name, layer in survey.layers]
         for _, layer in layers:
-            for store in layer._parameters, layer._buffers:
+            for store in stores(layer):
                 for key, tensor in store.items():
                     store[key] = own.get(id(tensor))
         if self.module is not None and mark is not None:
-            self.module.get_submodule(mark)._forward_hooks = {-1: self._mark}
+            set_only_hook(self.module.get_submodule(mark), self._mark)
         self._before = [(name, layer, dict(vars(layer)), _held(layer)) for name, layer in layers]
 
     def originals(self, given: Iterable[Tensor]) -> list[Tensor]:
@@ -173,4 +154,4 @@ class Double:
 
 
 def _held(layer: nn.Module) -> list[int]:
-    return [*map(id, layer._parameters.values()), *map(id, layer._buffers.values())]
+    return [id(tensor) for store in stores(layer) for tensor in store.values()]

@@ -1,20 +1,21 @@
 """Writes down, while code runs on real tensors, the operations that it comes to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from robustopt._torch.borrowing import RandomState
-from robustopt._torch.operators import KEPT, aten, is_random, pure_twin, reads_values
-from robustopt._torch.rewrites import REWRITES
-from robustopt._torch.trees import tensors, tree_leaves, tree_map_only
-from robustopt._torch.watching import Call, Refusal, Returned, Watch, name_of
+import robustopt.batching.ops  # noqa: F401
+from robustopt._torch import dispatch
+from robustopt._torch.dispatch import aten, schema, storage
+from robustopt._torch.kernels import DECOMPOSITIONS
+from robustopt._torch.trees import tensors, tree_map_only
+from robustopt.batching.guards import Call, Refusal, Returned, Watch, name_of
+from robustopt.batching.nodes import Ref, Step
+from robustopt.batching.rules import REWRITES, RULES
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _AUTOGRAD = {
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "backward", "retain_grad"),
     *("register_hook", "data", "__set__", "numpy", "tolist", "__array__", "apply_", "map_"),
@@ -22,35 +23,7 @@ _AUTOGRAD = {
 """These act behind the operations' back, so they must be stopped before they run."""
 
 
-class Ref(int):
-    """The number of a value, where it stands among a step's arguments."""
-
-
-class Step(NamedTuple):
-    """One operation, which changes none of its arguments.
-
-    Attributes:
-        op: The operator.
-        args: All its positional arguments, with a `Ref` for each tensor.
-        kwargs: Its keywords.
-        outputs: The values that it makes.
-        tracked: Whether gradients were on.
-        outcome: What Python got to know about the values: a number, or the results' shapes.
-    """
-
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: tuple[int, ...]
-    tracked: bool
-    outcome: Any = None
-
-    @property
-    def inputs(self) -> list[int]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
-
-
-class Recorder(Watch):
+class Tracer(Watch):
     """Runs each call, and keeps it both as a `Call` and as steps.
 
     Attributes:
@@ -74,17 +47,17 @@ class Recorder(Watch):
 
     def answer(self, signature: Any, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, before, given = name_of(func), len(self.steps), tensors(args, kwargs)
-        if name in _AUTOGRAD or any(map(torch._C._functorch.is_functorch_wrapped_tensor, given)):
-            raise Refusal(f"uses {name}, which a record cannot follow")
-        with _Operations(self, given), torch._C._AutoDispatchBelowADInplaceOrView():
-            result = func(*args, **kwargs)
+        if name in _AUTOGRAD or any(map(dispatch.is_transformed, given)):
+            raise Refusal(f"uses {name}, which a trace cannot follow")
+        with _Operations(self, given), dispatch.below_autograd():
+            result = DECOMPOSITIONS.get(func, func)(*args, **kwargs)
         made = [self.number(t) is not None or id(t) in self._places for t in tensors(result)]
         told = any(step.outcome is not None for step in self.steps[before:])
         # A tensor that is made from a list of tensors takes their values unseen.
         lists = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
         copied = name in ("tensor", "as_tensor", "asarray", "new_tensor") and tensors(lists)
         if copied or not all(made) or not (made or told or name == "__setitem__"):
-            raise Refusal(f"uses {name}, which a record cannot follow")
+            raise Refusal(f"uses {name}, which a trace cannot follow")
         self.calls.append(Call(signature, tree_map_only(Tensor, self._stand_in, result)))
         return result
 
@@ -108,29 +81,29 @@ class Recorder(Watch):
             return args[0]
         if op is aten.detach_.default and self.number(args[0]) in self.literals:
             return args[0]
-        declared = [a for a in op._schema.arguments if not a.kwarg_only]
+        declared = [a for a in schema(op).arguments if not a.kwarg_only]
         args = (*args, *(argument.default_value for argument in declared[len(args) :]))
         if op.namespace != "aten" or op is aten.native_batch_norm.default:
             raise Refusal(f"uses {op.name()}, which may have side effects")
         refs = tree_map_only(Tensor, self.value, (args, kwargs))
-        if op._schema.is_mutable:
-            return self._write(op, args, kwargs, refs, tracked)
+        if schema(op).is_mutable:
+            return self._write(op, args, kwargs, tracked)
         if self.counters and dict(self.counters).keys() & set(map(self.value, tensors(args))):
             raise Refusal("reads a buffer that it also writes")
         if op is aten.batch_norm.default and args[5]:
             args = (*args[:3], None, None, *args[5:])
-        result = _leaving_no_trace(op, args, kwargs)
+        result = dispatch.without_chance(op, *args, **kwargs)
         inputs, made = tensors(args, kwargs), tensors(result)
         if inputs and result is inputs[0]:
             return result
-        outcome = ([t.shape for t in made] or result) if reads_values(op, args) else None
+        outcome = ([t.shape for t in made] or result) if _reads_values(op, args) else None
         outputs = tuple(self._made(tensor, inputs) for tensor in made)
         self.steps.append(Step(op, refs[0], refs[1], outputs, tracked, outcome))
         return result
 
-    def _write(self, op: Any, args: Any, kwargs: Any, refs: Any, tracked: bool) -> Tensor:
+    def _write(self, op: Any, args: Any, kwargs: Any, tracked: bool) -> Tensor:
         """Note an operation in place as its pure twin, and let the tensor mean the new value."""
-        target, old = args[0], refs[0][0]
+        target, old = args[0], self.value(args[0])
         sharing = self._memory[old]
         if sharing[0] in self.sources:
             counts = op is aten.add_.Tensor and type(args[1]) is int and not kwargs
@@ -138,17 +111,22 @@ class Recorder(Watch):
                 self.counters.append((old, args[1]))
                 return target
             raise Refusal(f"writes to an input, a parameter or a buffer with {op.name()}")
-        if (pure := pure_twin(op)) is None:
+        # Torch lets gradients pass through logic in place, as if it had not happened.
+        is_logic = "logical" in op.name() and target.is_floating_point()
+        if (pure := dispatch.out_of_place(op)) is None or is_logic:
             raise Refusal(f"uses {op.name()}")
         if not tracked and any(step.tracked and old in step.outputs for step in self.steps):
             raise Refusal("changes a tensor in place with gradients off")
-        _leaving_no_trace(op, args, kwargs)
+        result = self.note(pure, args, kwargs, tracked)
+        if result.shape != target.shape:
+            raise Refusal(f"resizes a tensor with {op.name()}")
+        if result.dtype != target.dtype:
+            result = self.note(aten._to_copy.default, (result,), {"dtype": target.dtype}, tracked)
         self._outdated.update(sharing)
-        new = self._latest[self.number(target)] = self._new(target)  # type: ignore[index]
+        new = self._latest[self.number(target)] = self.value(result)  # type: ignore[index]
         self._memory[new] = sharing
         sharing.append(new)
-        self.steps.append(Step(pure, refs[0], refs[1], (new,), tracked))
-        return target
+        return target.copy_(result)
 
     def _new(self, tensor: Tensor) -> int:
         number = len(self.values)
@@ -162,7 +140,7 @@ class Recorder(Watch):
             raise Refusal("makes a sparse tensor")
         number = self._new(tensor)
         for other in inputs:
-            if other.layout is torch.strided and _storage(tensor) == _storage(other):
+            if other.layout is torch.strided and storage(tensor) == storage(other):
                 self._memory[number] = self._memory[self.value(other)]
                 self._memory[number].append(number)
                 break
@@ -174,41 +152,31 @@ class Recorder(Watch):
         return Returned(self.place(tensor).place) if number is None else self.values[number]
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(dispatch.DispatchMode):
     """Takes one call apart, down to operators that are worth keeping whole."""
 
-    def __init__(self, recorder: Recorder, given: list[Tensor]) -> None:
+    def __init__(self, tracer: Tracer, given: list[Tensor]) -> None:
         super().__init__()
-        self._recorder, self._tracked = recorder, torch.is_grad_enabled()
+        self._tracer, self._tracked = tracer, torch.is_grad_enabled()
         self._device = given[0].device.type if given else "cpu"
-        self._casts = is_autocast(self._device)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
+        self._casts = dispatch.is_autocast(self._device)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, has = kwargs or {}, torch._C._dispatch_has_kernel_for_dispatch_key
+        kwargs = kwargs or {}
         # Autocast reaches inside an operator unless it has a rule for the whole.
-        casts = self._casts and not has(op.name(), f"Autocast{self._device.upper()}")
+        casts = self._casts and not dispatch.has_kernel(op, f"Autocast{self._device.upper()}")
         with self, torch.autocast(self._device, cache_enabled=False) if casts else nullcontext():
             if op in REWRITES and (result := REWRITES[op](*args, **kwargs)) is not NotImplemented:
                 return result
-            if op.overloadpacket not in KEPT and has(op.name(), _COMPOSITE):
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
-        return self._recorder.note(op, args, kwargs, self._tracked)
+            if op.overloadpacket not in RULES and (composite := dispatch.composite(op)):
+                return composite(*args, **kwargs)
+        return self._tracer.note(op, args, kwargs, self._tracked)
 
 
-def is_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _leaving_no_trace(op: Any, args: Any, kwargs: Any) -> Any:
-    if not is_random(op):
-        return op(*args, **kwargs)
-    with RandomState():
-        return op(*args, **kwargs)
+def _reads_values(op: Any, args: Sequence[Any]) -> bool:
+    """Tell whether the operation gives Python a number, or a shape, that depends on values."""
+    if op is aten.index.Tensor:
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+    if op in (aten.one_hot.default, aten.where.default):
+        return len(args) == 1 or args[1] < 0
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustopt._torch.operators import aten
+from robustopt._torch.dispatch import aten
+from robustopt.batching.rules import rewrite
 
 State = Sequence[Tensor]
 Gates = Callable[[Tensor, Tensor, State], State]
@@ -65,7 +66,6 @@ _GATES: dict[str, Gates] = {
     "rnn_relu": lambda x, h, _: [(x + h).relu()],
 }
 
-RECURRENT = {
-    **{getattr(aten, name).input: partial(_layers, gates) for name, gates in _GATES.items()},
-    **{getattr(aten, f"{name}_cell").default: partial(_cell, g) for name, g in _GATES.items()},
-}
+for _name, _gates in _GATES.items():
+    rewrite(getattr(aten, _name).input)(partial(_layers, _gates))
+    rewrite(getattr(aten, f"{_name}_cell").default)(partial(_cell, _gates))

@@ -1,4 +1,4 @@
-"""A recorded computation for a batch of tasks, in stages that are each run no more than needed.
+"""A traced computation for a batch of tasks, in stages that are each run no more than needed.
 
 Whatever depends neither on an adapted weight nor on chance is *fixed*: it is computed once for all
 steps. An attack repeats only what comes after its site.
@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustopt._torch.recorder import Ref
-from robustopt._torch.recording import Recording
 from robustopt._torch.trees import tree_flatten, tree_unflatten
-from robustopt._torch.watching import Refusal
-from robustopt.learners.layers import LINEAR, TRANSPOSED, Product
-from robustopt.learners.lowering import Lowering
-from robustopt.learners.nodes import Node
+from robustopt.batching.factors import LINEAR, TRANSPOSED, Product
+from robustopt.batching.guards import Refusal
+from robustopt.batching.lowering import lower
+from robustopt.batching.nodes import Node, Ref
+from robustopt.batching.trace import Trace
 
 Values = list[Any]
 """What each number stands for in one pass."""
@@ -55,20 +54,21 @@ class Stage:
         return values
 
 
-class Circuit:
-    """A recording, ready to run on a batch.
+class Graph:
+    """A trace, ready to run on a batch.
 
     Args:
-        recording: What one task does.
+        trace: What one task does.
         arguments: How many of its given tensors are arguments, which differ between tasks.
         adapted: The names of the parameters that adapt.
         runs: Whether the other named tensors differ between tasks too.
-        site: The recorded value that an adversary moves, if there is one.
+        site: The traced value that an adversary moves, if there is one.
 
     Attributes:
         names: The name of each value that is a parameter or a buffer.
         found: The name, or None, of each given tensor after the arguments.
         is_single: Whether the result is one tensor.
+        draws: Whether a pass draws random numbers.
         writes: Whether a pass changes buffers.
         weights: The value of each adapted parameter that is used, by name.
         forms: For each of them, the forms that its readers would like.
@@ -79,39 +79,41 @@ class Circuit:
 
     def __init__(
         self,
-        recording: Recording,
+        trace: Trace,
         arguments: int,
         adapted: Collection[str] = (),
         runs: bool = False,
         site: int | None = None,
     ) -> None:
-        self.recording, self.arguments = recording, recording.sources[:arguments]
-        named = {n: v for n, v in zip(recording.names, recording.sources, strict=True) if n}
+        self.trace, self.arguments = trace, trace.sources[:arguments]
+        named = {n: v for n, v in zip(trace.names, trace.sources, strict=True) if n}
         self.names = {value: name for name, value in named.items()}
-        self.found = recording.names[arguments:]
+        self.found = trace.names[arguments:]
         weights = {name: value for name, value in named.items() if name in adapted}
-        spread = [*self.arguments, *(named if runs else weights).values()]
-        self.wiring = w = Lowering(recording, spread, weights.values(), site)
-        self.site = site if site is None else w.same[site]
+        batched = [*self.arguments, *(named if runs else weights).values()]
+        b, same = lower(trace, batched, weights.values(), site)
+        self.lowered = b
+        self.site = site if site is None else same[site]
         self.results = [
-            Ref(w.spread_out(w.same[v])) if isinstance(v, Ref) else v for v in recording.results
+            Ref(b.broadcast(same[v])) if isinstance(v, Ref) else v for v in trace.results
         ]
         self.outputs = [value for value in self.results if isinstance(value, Ref)]
-        self.is_single = recording.structure.is_leaf()
-        guards = [node for node in w.nodes if node.kind == "guard"]
-        self.guards = Stage(_needed(w.nodes, (), guards), ())
-        self.nodes = nodes = _needed(w.nodes, [*self.outputs, *(s.value for s in w.statistics)])
+        self.is_single = trace.structure.is_leaf()
+        guards = [node for node in b.nodes if node.kind == "guard"]
+        self.guards = Stage(_needed(b.nodes, (), guards), ())
+        self.nodes = nodes = _needed(b.nodes, [*self.outputs, *(s.value for s in b.statistics)])
 
         self.forms: dict[int, set[Any]] = defaultdict(set, {v: {None} for v in self.outputs})
         for node in nodes:
             for place, value in enumerate(node.inputs):
                 self.forms[value].add(node.forms[place] if place < len(node.forms) else None)
         self.weights = {name: value for name, value in weights.items() if value in self.forms}
-        drawn = [value for node in w.nodes if node.kind == "random" for value in node.outputs]
-        self.varying = following(w.nodes, [*weights.values(), *drawn])
-        self.moved = following(w.nodes, [] if self.site is None else [self.site])
+        drawn = [value for node in b.nodes if node.kind == "random" for value in node.outputs]
+        self.draws = bool(drawn)
+        self.varying = following(b.nodes, [*weights.values(), *drawn])
+        self.moved = following(b.nodes, [] if self.site is None else [self.site])
         self.products = [
-            node for node in nodes if isinstance(node.run, Product) and node.inputs[1] in w.adapted
+            node for node in nodes if isinstance(node.run, Product) and node.inputs[1] in b.adapted
         ]
         for node in self.products:
             node.run.recurs = node.inputs[0] not in self.varying  # type: ignore[attr-defined]
@@ -120,38 +122,38 @@ class Circuit:
             for node in self.products:
                 if node.inputs[1] == value and node.forms[1] == TRANSPOSED:
                     node.run.flips = True  # type: ignore[attr-defined]
-        self.writes = bool(w.statistics or recording.counters)
+        self.writes = bool(b.statistics or trace.counters)
         self._check(guards, runs)
         self._schedule()
 
     def opened(self, arguments: Sequence[Tensor], found: Sequence[Any], tasks: int) -> Values:
         """Return the values before any node has run."""
-        values: Values = [None] * len(self.wiring.shapes)
-        for number, tensor in zip(self.recording.sources, (*arguments, *found), strict=True):
+        values: Values = [None] * len(self.lowered.shapes)
+        for number, tensor in zip(self.trace.sources, (*arguments, *found), strict=True):
             values[number] = tensor
-        for number, tensor in self.recording.literals.items():
+        for number, tensor in self.trace.literals.items():
             values[number] = tensor
-        values[self.wiring.tasks] = tasks
+        values[self.lowered.tasks] = tasks
         return values
 
     def result(self, values: Values) -> Any:
         if self.is_single:
             return values[self.results[0]]
         leaves = [values[v] if isinstance(v, Ref) else v for v in self.results]
-        return tree_unflatten(leaves, self.recording.structure)
+        return tree_unflatten(leaves, self.trace.structure)
 
     def size(self, nodes: Iterable[Node]) -> int:
         """Return the bytes that the nodes make for one task."""
-        w = self.wiring
+        b = self.lowered
         made = (v for n in nodes if n.kind not in ("view", "stop") for v in n.outputs)
-        return sum(math.prod(w.shapes[v]) * w.dtypes[v].itemsize for v in made if v in w.spread)
+        return sum(math.prod(b.shapes[v]) * b.dtypes[v].itemsize for v in made if v in b.batched)
 
     def shared_size(self) -> int:
         """Return the number of entries in the model's own tensors."""
-        return sum(math.prod(self.wiring.shapes[value]) for value in self.names)
+        return sum(math.prod(self.lowered.shapes[value]) for value in self.names)
 
     def is_unconditional(self, x: Any, other: Any) -> bool:
-        """Tell whether the circuit holds for other inputs of the same shapes as well."""
+        """Tell whether the graph holds for other inputs of the same shapes as well."""
         if self.guards.nodes:
             return False
         if isinstance(x, Tensor):
@@ -163,8 +165,8 @@ class Circuit:
     @cached_property
     def is_rowwise(self) -> bool:
         """Tell whether the samples stay apart and uncounted, so that padding changes nothing."""
-        sampled, shapes = following(self.nodes, self.arguments), self.wiring.shapes
-        return not (self.recording.reads_sizes or self.guards.nodes) and all(
+        sampled, shapes = following(self.nodes, self.arguments), self.lowered.shapes
+        return not (self.trace.reads_sizes or self.guards.nodes) and all(
             node.rowwise
             and len({shapes[v][:1] for v in (*node.inputs, node.outputs[0]) if v in sampled}) == 1
             and not (isinstance(node.run, Product) and sampled.intersection(node.inputs[1:]))
@@ -173,7 +175,7 @@ class Circuit:
         )
 
     def _check(self, guards: list[Node], runs: bool) -> None:
-        if runs and not following(self.wiring.nodes, self.names).isdisjoint(
+        if runs and not following(self.lowered.nodes, self.names).isdisjoint(
             value for guard in guards for value in guard.inputs
         ):
             raise Refusal("reads in Python a value that may differ between the runs")
@@ -182,9 +184,9 @@ class Circuit:
                 raise Refusal("reads in Python a value that adaptation or chance changes")
             if not self.moved.isdisjoint(guard.inputs):
                 raise Refusal("reads in Python a value that the attack changes")
-        written = {buffer for buffer, _ in self.recording.counters}
-        written |= {statistic.buffer for statistic in self.wiring.statistics}
-        read = (node.inputs for node in self.wiring.nodes)
+        written = {buffer for buffer, _ in self.trace.counters}
+        written |= {statistic.buffer for statistic in self.lowered.statistics}
+        read = (node.inputs for node in self.lowered.nodes)
         if not written.issubset(self.names) or not all(map(written.isdisjoint, read)):
             raise Refusal("reads a buffer that it also writes")
         if self.site is not None and live(self.nodes, [self.site]).isdisjoint(self.outputs):
@@ -202,7 +204,7 @@ class Circuit:
         def stage(nodes: list[Node], *later: list[Node]) -> Stage:
             return Stage(nodes, kept.union(*(node.inputs for some in later for node in some)))
 
-        kept = {*self.outputs, *(statistic.value for statistic in self.wiring.statistics)}
+        kept = {*self.outputs, *(statistic.value for statistic in self.lowered.statistics)}
         kept |= {v for node in self.products for v in (node.inputs[0], *node.outputs)}
         kept |= {*self.weights.values(), *([] if self.site is None else [self.site])}
         varying = [node for node in self.nodes if not self.varying.isdisjoint(node.outputs)]

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from robustopt._torch.dispatch import is_any_autocast_enabled, is_outside_custom_function
 from robustopt._torch.trees import tree_map_only
 
 PLAIN = (
     *(bool, int, float, complex, str, range, type(None), type(...), np.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-"""Values that cannot change, and so can stand in a record."""
+"""Values that cannot change, and so can stand in a trace."""
 
 _SIZES = {"shape", "size", "__len__", "numel", "nelement"}
 _FACTS = {
@@ -34,7 +35,19 @@ class Refusal(BaseException):
 
 
 class Changed(BaseException):
-    """The code no longer does what its record says."""
+    """The code no longer does what its trace says."""
+
+
+class Differs(Exception):
+    """The tasks' values would lead to another branch, or another shape, than the traced one.
+
+    Attributes:
+        agreeing: The tasks that do follow the trace, if any do.
+        by_number: Whether they differ in a number, rather than in a yes or no.
+    """
+
+    def __init__(self, agreeing: Tensor | None = None, by_number: bool = False) -> None:
+        self.agreeing, self.by_number = agreeing, by_number
 
 
 class Given(NamedTuple):
@@ -76,14 +89,14 @@ class Watch(TorchFunctionMode):
         if name in _FACTS or name in _SIZES:
             self.reads_sizes |= name in _SIZES and id(args[0]) not in self.names
             return func(*args, **kwargs)
-        if not torch._C._is_fwd_grad_enabled():
-            raise Refusal("has an autograd.Function, whose backward pass a record would miss")
+        if not is_outside_custom_function():
+            raise Refusal("has an autograd.Function, whose backward pass a trace would miss")
         signature = (
             func,
             self.encode(args),
             kwargs and (*kwargs, self.encode((*kwargs.values(),))),
             torch.is_grad_enabled(),
-            torch._C._is_any_autocast_enabled(),
+            is_any_autocast_enabled(),
         )
         return self.answer(signature, func, args, kwargs)
 
@@ -126,8 +139,8 @@ class Watch(TorchFunctionMode):
         raise NotImplementedError
 
 
-class Replay(Watch):
-    """Answers each call from a record, and raises `Changed` at the first one that differs."""
+class Guard(Watch):
+    """Answers each call from a trace, and raises `Changed` at the first one that differs."""
 
     def __init__(
         self, token: object, names: Mapping[int, str], calls: Sequence[Call], kinds: Sequence[Any]
@@ -154,6 +167,11 @@ class Returned:
 
     def __init__(self, place: int) -> None:
         self.place = place
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Tell whether a watched call made the tensor."""
+    return _TAG in vars(tensor)
 
 
 def name_of(func: Any) -> str:

@@ -1,4 +1,4 @@
-"""A record of what a function of a module computes, and the check that it still holds."""
+"""A trace of what a function of a module computes, and the check that it still holds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from robustopt._torch.borrowing import LENDER, RandomState, setting
-from robustopt._torch.inspection import Double, Survey
-from robustopt._torch.recorder import Recorder, Step
 from robustopt._torch.trees import tree_flatten
-from robustopt._torch.watching import Call, Changed, Refusal, Replay, Watch
+from robustopt.batching.guards import Call, Changed, Guard, Refusal, Watch
+from robustopt.batching.nodes import Step
+from robustopt.batching.survey import Double, Survey
+from robustopt.batching.tracer import Tracer
 
 Function = Callable[..., Any]
 """``function(model, *arguments)``"""
 
+UNSTEADY = "does not do the same in every pass"
+
 
 @dataclass(frozen=True, eq=False)
-class Recording:
+class Trace:
     """Straight-line steps on numbered values, for one task.
 
     Attributes:
@@ -59,12 +62,12 @@ class Recording:
         survey: Survey,
         arguments: Sequence[Any],
         mark: str | None,
-    ) -> tuple["Recording", list[Tensor]]:
-        """Record a function on a double of the module. Return the given tensors too.
+    ) -> tuple["Trace", list[Tensor]]:
+        """Trace a function on a double of the module. Return the given tensors too.
 
         Args:
-            function: What to record.
-            survey: The module, its first argument. It stays as it is, as does the random state.
+            function: What to trace.
+            survey: The module, its first argument. It stays as it is.
             arguments: Its other arguments.
             mark: The name of a layer whose output is of interest.
 
@@ -72,7 +75,7 @@ class Recording:
             Refusal: If steps cannot say all that the function does.
         """
         double = Double(survey, mark)
-        first, second = Recorder(double.names), Recorder(double.names)
+        first, second, before = Tracer(double.names), Tracer(double.names), RandomState()
         example, ending = _run(first, function, double, arguments)
         leaves, structure = tree_flatten(example)
         results = [first.value(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -82,12 +85,19 @@ class Recording:
             or [call.signature for call in first.calls] != [call.signature for call in second.calls]
             or list(map(id, first.given)) != list(map(id, second.given))
         ):
-            raise Refusal("does not do the same twice in a row")
+            raise Refusal(UNSTEADY)
         names = [kind[0] for kind in first.kinds]
         parts = first.steps, first.values, first.sources, names, first.literals, first.counters
         told = results, structure, example, marks, first.reads_sizes
-        recording = cls(*parts, *told, first.calls, first.token, first.kinds, ending)
-        return recording, double.originals(first.given)
+        trace = cls(*parts, *told, first.calls, first.token, first.kinds, ending)
+        # Another thread may draw numbers too, but hardly during each of many passes.
+        for _ in range(8):
+            if not before.has_moved():
+                return trace, double.originals(first.given)
+            torch.rand((), device="cpu")  # Now a pass that seeds torch moves it again.
+            before = RandomState()
+            trace.repeated(function, survey, arguments, mark)
+        raise Refusal("draws random numbers in Python or NumPy, or seeds torch")
 
     def repeated(
         self,
@@ -98,13 +108,13 @@ class Recording:
     ) -> list[Tensor] | None:
         """Return today's given tensors, or None if the function now does something else."""
         double = Double(survey, mark)
-        replay = Replay(self._token, double.names, self.calls, self._kinds)
+        guard = Guard(self._token, double.names, self.calls, self._kinds)
         try:
-            ending = _run(replay, function, double, arguments)[1]
+            ending = _run(guard, function, double, arguments)[1]
         except Changed:
             return None
-        same = ending == self._ending and next(replay.remaining, None) is None
-        return double.originals(replay.given) if same else None
+        same = ending == self._ending and next(guard.remaining, None) is None
+        return double.originals(guard.given) if same else None
 
 
 def _run(watch: Watch, function: Function, double: Double, arguments: Any) -> tuple[Any, Any]:
@@ -113,15 +123,8 @@ def _run(watch: Watch, function: Function, double: Double, arguments: Any) -> tu
         if isinstance(leaf, Tensor):
             watch.place(leaf)
     double.marked.clear()
-    before = RandomState()
-    try:
-        with torch.enable_grad(), setting(LENDER, None), watch:
-            result = function(double.module, *arguments)
-    finally:
-        if drew := before.has_moved():
-            before.restore()
-    if drew:
-        raise Refusal("draws random numbers in Python or NumPy, or seeds torch")
+    with torch.enable_grad(), setting(LENDER, None), watch:
+        result = function(double.module, *arguments)
     leaves, structure = _leaves([result])
     marks = [watch.number(out) for out in double.marked if isinstance(out, Tensor)]
     return result, (watch.encode(leaves), structure, marks, double.written(), watch.reads_sizes)

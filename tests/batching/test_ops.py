@@ -7,10 +7,6 @@ from torch import nn
 
 import robustopt as ro
 from reference import gradient, random_tasks
-from robustopt._torch import operators
-from robustopt._torch.inspection import Survey
-from robustopt._torch.recording import Recording
-from robustopt.tasks import call
 
 pytestmark = pytest.mark.usefixtures("float64")
 INDEX = torch.tensor([2, 0, 0, 3])
@@ -151,15 +147,6 @@ def test_a_batch_equals_the_loop_through_the_second_derivative(name, capfd):
     assert "batching rule" not in capfd.readouterr().err
 
 
-def test_no_operator_on_the_list_goes_untested():
-    seen = set()
-    for use in USES.values():
-        recording, _ = Recording.of(call, Survey(Uses(use)), [torch.randn(4, 3)], None)
-        seen |= {step.op.overloadpacket for step in recording.steps}
-    drawing = {p for p in operators.KEPT if operators.is_random(getattr(p, p.overloads()[0]))}
-    assert not sorted(map(str, operators.KEPT - seen - drawing))
-
-
 @pytest.mark.parametrize("both_ways", [False, True])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_and_cells_equal_their_kernels(kind, both_ways):
@@ -204,3 +191,24 @@ def test_the_meta_loss_has_a_second_derivative_of_its_own(norm):
         return plain.meta_loss(tasks.map_inputs(lambda x: x * scale.repeat(10)))
 
     assert torch.autograd.gradgradcheck(loss, torch.rand(3, requires_grad=True))
+
+
+def test_attention_in_half_precision_does_not_overflow():
+    class Attends(nn.Linear):
+        def forward(self, x):
+            return super().forward(F.scaled_dot_product_attention(x, x, x).mean(1) / 40)
+
+    tasks = random_tasks(shape=(3, 64)).map_inputs(lambda x: 40 * x.half())
+    maml = ro.MAML(Attends(64, 2).half(), 0.01)
+    losses = [
+        ro.AdversarialAdapter(maml, F.cross_entropy, adversary=None, path=path).meta_loss(tasks)
+        for path in ("stacked", "loop")
+    ]
+    torch.testing.assert_close(*losses, rtol=0.02, atol=0)
+
+
+def test_a_support_set_whose_labels_are_all_ignored_takes_no_step():
+    maml, tasks = ro.MAML(nn.Linear(30, 2), 0.5), random_tasks()
+    tasks.support_y[1] = -100
+    outputs = ro.AdversarialAdapter(maml, F.cross_entropy, path="stacked").predict(tasks)
+    torch.testing.assert_close(outputs[1], maml(tasks.query_x[1]))

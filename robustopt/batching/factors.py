@@ -1,9 +1,9 @@
 """The weight of a linear layer in a batch of tasks: a shared prior plus each task's thin factors.
 
-A gradient step adds ``inputs^T slopes`` to a weight. While those rows are few beside the layer's
+A gradient step adds ``inputs^T grads`` to a weight. While those rows are few beside the layer's
 widths, it is cheaper to keep them than to give each task a copy::
 
-    x (prior + inputs^T slopes) = x prior + (x inputs^T) slopes
+    x (prior + inputs^T gradients) = x prior + (x inputs^T) gradients
 """
 
 from typing import Any, NamedTuple
@@ -17,10 +17,10 @@ SMALLEST = 2**13
 
 
 class Factors(NamedTuple):
-    """``[tasks, rank, inputs]`` and ``[tasks, rank, outputs]``, with the rates in the slopes."""
+    """``[tasks, rank, inputs]`` and ``[tasks, rank, outputs]``, with the rates in the gradients."""
 
     inputs: Tensor
-    slopes: Tensor
+    grads: Tensor
 
 
 class Matrix:
@@ -54,30 +54,30 @@ class Matrix:
         if self.fixed:
             rows = self.fixed.inputs
             overlap = self._once("rows", x, rows, self._overlap, recurs and x is rows)
-            y = torch.baddbmm(y, overlap, self.fixed.slopes)
+            y = torch.baddbmm(y, overlap, self.fixed.grads)
         if self.moving:
-            y = torch.baddbmm(y, self._overlap(x, self.moving.inputs), self.moving.slopes)
-        # Each call has a result of its own, at which a slope can be taken.
+            y = torch.baddbmm(y, self._overlap(x, self.moving.inputs), self.moving.grads)
+        # Each call has a result of its own, at which a gradient can be taken.
         return y.view_as(y) if bias is None else y + bias
 
-    def pull(self, slopes: Tensor) -> Tensor:
-        """Return ``slopes W^T``."""
-        pulled = self._product(slopes, self.base.mT)
+    def vjp(self, grads: Tensor) -> Tensor:
+        """Return ``grads W^T``."""
+        product = self._product(grads, self.base.mT)
         for factors in self.fixed, self.moving:
             if factors:
-                pulled = torch.baddbmm(pulled, torch.bmm(slopes, factors.slopes.mT), factors.inputs)
-        return pulled
+                product = torch.baddbmm(product, torch.bmm(grads, factors.grads.mT), factors.inputs)
+        return product
 
-    def stepped(self, inputs: Tensor, slopes: Tensor, recurs: bool) -> "Matrix":
-        """Return ``W + inputs^T slopes``."""
+    def stepped(self, inputs: Tensor, grads: Tensor, recurs: bool) -> "Matrix":
+        """Return ``W + inputs^T grads``."""
         fixed, moving, kind = self.fixed, self.moving, type(self)
         if recurs and fixed and fixed.inputs is inputs:
-            fixed = Factors(inputs, fixed.slopes + slopes)
+            fixed = Factors(inputs, fixed.grads + grads)
             return kind(self.base, fixed, moving, self.known)
         rank = inputs.shape[1] + (moving.inputs.shape[1] if moving else 0)
         if not self.pays(self.base.shape[-2:], rank, recurs):
-            return kind(self._added(self.dense(), inputs, slopes))
-        new = Factors(inputs, slopes)
+            return kind(self._added(self.dense(), inputs, grads))
+        new = Factors(inputs, grads)
         if recurs and not fixed:
             return kind(self.base, new, moving, self.known)
         if moving:
@@ -86,7 +86,7 @@ class Matrix:
 
     def transposed(self) -> "Matrix":
         """Return ``W^T``, for a layer that is tied to another's transpose."""
-        fixed, moving = (f and Factors(f.slopes, f.inputs) for f in (self.fixed, self.moving))
+        fixed, moving = (f and Factors(f.grads, f.inputs) for f in (self.fixed, self.moving))
         return type(self)(self.base.mT, fixed, moving)
 
     def dense(self) -> Tensor:
@@ -126,12 +126,12 @@ class Matrix:
     def _overlap(self, x: Tensor, rows: Tensor) -> Tensor:
         return torch.bmm(x, rows.mT)
 
-    def _added(self, weight: Tensor, inputs: Tensor, slopes: Tensor) -> Tensor:
+    def _added(self, weight: Tensor, inputs: Tensor, grads: Tensor) -> Tensor:
         weight = for_each(weight, inputs.shape[0])
-        if inputs.shape[2] > slopes.shape[2]:
+        if inputs.shape[2] > grads.shape[2]:
             # This way round, the wider factor's gradient comes out in its own layout.
-            return torch.baddbmm(weight.mT, slopes.mT, inputs).mT
-        return torch.baddbmm(weight, inputs.mT, slopes)
+            return torch.baddbmm(weight.mT, grads.mT, inputs).mT
+        return torch.baddbmm(weight, inputs.mT, grads)
 
 
 class Small(Matrix):
@@ -142,11 +142,11 @@ class Small(Matrix):
     def __call__(self, x: Tensor, bias: Tensor | None = None, recurs: bool = False) -> Tensor:
         return torch.bmm(x, self.base) if bias is None else torch.baddbmm(bias, x, self.base)
 
-    def pull(self, slopes: Tensor) -> Tensor:
-        return torch.bmm(slopes, self.base.mT)
+    def vjp(self, grads: Tensor) -> Tensor:
+        return torch.bmm(grads, self.base.mT)
 
-    def stepped(self, inputs: Tensor, slopes: Tensor, recurs: bool) -> "Matrix":
-        return Small(torch.baddbmm(self.base, inputs.mT, slopes))
+    def stepped(self, inputs: Tensor, grads: Tensor, recurs: bool) -> "Matrix":
+        return Small(torch.baddbmm(self.base, inputs.mT, grads))
 
 
 class Table(Matrix):
@@ -166,9 +166,9 @@ class Table(Matrix):
     def _overlap(self, x: Tensor, rows: Tensor) -> Tensor:
         return (x[:, :, None] == rows[:, None]).to(self.base.dtype)
 
-    def _added(self, weight: Tensor, inputs: Tensor, slopes: Tensor) -> Tensor:
-        index = inputs[..., None].long().expand_as(slopes)
-        return for_each(weight, len(inputs)).scatter_add(1, index, slopes)
+    def _added(self, weight: Tensor, inputs: Tensor, grads: Tensor) -> Tensor:
+        index = inputs[..., None].long().expand_as(grads)
+        return for_each(weight, len(inputs)).scatter_add(1, index, grads)
 
 
 class Form(NamedTuple):
@@ -202,3 +202,41 @@ def for_each(weight: Tensor, tasks: int) -> Tensor:
         return weight.expand(tasks, *weight.shape)
     groups = weight.shape[0]
     return weight if groups == tasks else weight.repeat_interleave(tasks // groups, 0)
+
+
+LINEAR, TRANSPOSED = Form(Matrix, (1, 0)), Form(Matrix, (0, 1))
+
+
+class Product:
+    """Multiplies rows by a weight, which is a `Matrix` if it adapts and nothing else reads it.
+
+    Attributes:
+        recurs: Whether the rows are the same in every pass over the same inputs.
+        flips: Whether a `Matrix` comes transposed, because another layer reads it that way.
+    """
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.recurs, self.flips = form, False, False
+
+    def __call__(self, x: Tensor, weight: Matrix | Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None and bias.ndim == 2:
+            bias = bias[:, None]
+        if isinstance(weight, Matrix):
+            y = weight.transposed()(x, bias) if self.flips else weight(x, bias, self.recurs)
+            # The inner gradient is taken here, also where nothing before needs one.
+            return y if y.requires_grad or not torch.is_grad_enabled() else y.requires_grad_()
+        if weight.ndim == 2 and self.form == LINEAR and (bias is None or bias.ndim == 1):
+            return F.linear(x, weight, bias)
+        if weight.ndim == 3 and self.form == LINEAR and x.shape[1] < x.shape[2]:
+            # This way round, the weight's gradient comes out in the weight's own layout.
+            y = torch.bmm(weight, x.mT).mT.contiguous()
+            return y if bias is None else y + bias
+        return self._matrix(weight)(x, bias)
+
+    def vjp(self, grad: Tensor, _y: Tensor, _x: Tensor, weight: Any, _bias: Any) -> Tensor:
+        if not isinstance(weight, Matrix):
+            return self._matrix(weight).vjp(grad)
+        return weight(grad) if self.flips else weight.vjp(grad)
+
+    def _matrix(self, weight: Tensor) -> Matrix:
+        return self.form.kind(self.form.packed(weight))
