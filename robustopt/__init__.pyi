@@ -13,6 +13,7 @@ from .algorithms.closed_form import RidgeHead as RidgeHead
 from .algorithms.closed_form import SolvedHead as SolvedHead
 from .algorithms.descent import Descent as Descent
 from .algorithms.descent import Order as Order
+from .algorithms.implicit import IMAML as IMAML
 from .algorithms.maml import MAML as MAML
 from .algorithms.maml import MAMLPlusPlus as MAMLPlusPlus
 from .algorithms.reptile import Reptile as Reptile
@@ -53,6 +54,7 @@ from .extension.discovery import hint as hint
 from .extension.discovery import registry as registry
 from .extension.hooks import hookimpl as hookimpl
 from .extension.settings import Settings as Settings
+from .objectives import ModelLoss as ModelLoss
 from .sharpness import SharpnessMetaOptimizer as SharpnessMetaOptimizer
 from .tasks import Task as Task
 from .tasks import Tasks as Tasks

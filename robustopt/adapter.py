@@ -17,14 +17,18 @@ from robustopt.algorithms.runs import Runs
 from robustopt.engine.compiling import Compiled
 from robustopt.engine.divergence import diagnose
 from robustopt.engine.jobs import Job, Kind, Path, Plan
+from robustopt.engine.outputs import assembled
 from robustopt.engine.plan import Planner
 from robustopt.engine.run import Result, Runner
 from robustopt.engine.task_learner import TaskLearner, inner_gradients, usable
 from robustopt.engine.wrapped import Wrapped, current_order
 from robustopt.extension.settings import Defaulted, Settings
-from robustopt.objectives import Loss
-from robustopt.rule import Rule, Site
-from robustopt.tasks import AnyTasks, Tasks
+from robustopt.objectives import Loss, ModelLoss
+from robustopt.rule import Rule
+from robustopt.site import Site, input_embedding
+from robustopt.tasks import AnyTasks, Inputs, Ragged, Tasks, as_batch, joined
+
+Reduction = Literal["mean", "none"]
 
 _GRADIENT_STEP = GradientStep(radius=0.04)
 _MACHINERY = "_runner", "_planner", "_compiled"
@@ -42,7 +46,7 @@ class AdversarialAdapter(Defaulted, nn.Module):
 
     Args:
         learner: Anything with ``clone()`` and ``adapt(loss)``, or `Runs` of such learners.
-        loss: An ordinary mean-reduced loss, such as ``F.cross_entropy``.
+        loss: An ordinary mean-reduced loss, such as ``F.cross_entropy``, or a `ModelLoss`.
         steps: Inner steps for each task.
         test_steps: Inner steps in `predict` and wherever gradients are off; by default, ``steps``.
         step_weights: Make the outer loss the weighted sum of those after each step, as in MAML++.
@@ -54,9 +58,11 @@ class AdversarialAdapter(Defaulted, nn.Module):
         query_adversary: Shifts the queries. ``"same"`` is ``adversary``; ``None`` leaves them.
         query_weight: Share of the outer loss that comes from attacked queries.
         attack_input: The position or key of the attacked input, where the model takes several.
-        attack_layer: Attack the output of this layer instead, such as a token embedding.
+        attack_layer: Attack the output of this layer instead. For token ids, that of a Hugging
+            Face model's input embedding is the default.
         path: Force a learner. By default a batch takes the fastest exact one; see `explain`.
-        memory: Megabytes, roughly, that a batch may take at once; a larger one runs in chunks.
+        memory: Megabytes, roughly, that a batch may take at once; a larger one runs in chunks,
+            and a long inner loop in checkpointed segments.
             By default a CPU takes the chunks that are fastest, and other devices 4,000.
         compile: Compile `backward` for each new shape of batch. That takes about a minute and
             a C++ compiler, and pays in long runs of small models.
@@ -78,7 +84,7 @@ class AdversarialAdapter(Defaulted, nn.Module):
         query_weight: float = 0.5,
         attack_input: int | str | None = None,
         attack_layer: str | None = None,
-        path: Literal["loop", "stacked", "span"] | None = None,
+        path: Kind | None = None,
         memory: pydantic.PositiveFloat | None = None,
         compile: bool = False,
     ) -> None:
@@ -140,13 +146,20 @@ class AdversarialAdapter(Defaulted, nn.Module):
         return TaskLearner(runner.runs[0], runner.rule, self.loss, current_order(), first_order)
 
     def backward(
-        self, tasks: AnyTasks, *, weight: float | Tensor = 1.0, return_outputs: bool = False
+        self,
+        tasks: AnyTasks,
+        *,
+        weight: float | Tensor | Sequence[float] = 1.0,
+        reduction: Reduction = "mean",
+        return_outputs: bool = False,
     ) -> Any:
         """Add the mean meta-gradient of the tasks to ``.grad``, and return the mean meta-loss.
 
         Args:
-            tasks: A `Tasks` batch, or a list of tasks of any shapes.
-            weight: Multiplies the gradient: a chunk's share of a larger batch, or a loss scale.
+            tasks: A `Tasks` batch, or a list of ``(support_x, support_y, query_x, query_y)``.
+            weight: Multiplies the gradient: a chunk's share of a larger batch, a loss scale, or a
+                number for each task. The returned loss is not weighted.
+            reduction: With ``"none"``, return each task's loss.
             return_outputs: Return the loss and, from the same adaptation, the outputs on the
                 clean queries, as `predict` lays them out.
 
@@ -156,72 +169,94 @@ class AdversarialAdapter(Defaulted, nn.Module):
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("backward() needs gradients; use predict() under torch.no_grad().")
-        runner, job = self._runner, Job(current_order(), both=return_outputs)
-        plans, losses, outputs = self._planner.plans(tasks, job), [], []
+        tasks, runner = as_batch(tasks), self._runner
+        if return_outputs and isinstance(self.loss, ModelLoss):
+            return self.backward(tasks, weight=weight, reduction=reduction), self.predict(tasks)
+        shares = _shares(weight, tasks, len(runner.runs))
+        each = _is_unreduced(reduction) or _is_vector(shares)
+        job = Job(current_order(), both=return_outputs, each=each)
+        plans, results = self._planner.plans(tasks, job), []
         run = runner.results if self._compiled is None else self._compiled
-        share, together = weight * len(runner.runs) / len(tasks), _shares_a_graph(tasks)
+        order, together, done, pending = _order(plans), _shares_a_graph(tasks), 0, []
         with provisionally(run.learner for run in runner.runs) as keep:
-            for each, part in (result for plan in plans for result in run(plan, job)):
-                self._checked((loss := each.sum()).detach(), tasks)
+            for losses, outputs in (result for plan in plans for result in run(plan, job)):
+                self._checked(losses.detach(), tasks)
+                places, done = slice(done, done + len(losses)), done + len(losses)
+                own = (
+                    shares
+                    if not _is_vector(shares)
+                    else shares[places if order is None else order[places]]
+                )
+                pending.append((losses * own).sum())
                 if not together:
-                    (loss * share).backward(retain_graph=_has_computed_rates(plans))
-                losses.append(loss if together else loss.detach())
-                outputs.append(part)
-        total = sum(losses[1:], losses[0])
+                    pending.pop().backward(retain_graph=_has_computed_rates(plans))
+                results.append(Result(losses.detach(), outputs))
         if together:
-            (total * share).backward()
+            torch.autograd.backward(pending)
         if LENDER.get() is None:
             keep(None)
-        mean = total.detach() / len(tasks)
-        return (mean, runner.assembled(tasks, plans, outputs)) if return_outputs else mean
+        return _returned(tasks, plans, results, reduction, return_outputs)
 
     def meta_loss(
-        self, tasks: AnyTasks, *, loss: Loss | None = None, return_outputs: bool = False
+        self,
+        tasks: AnyTasks,
+        *,
+        loss: Loss | None = None,
+        reduction: Reduction = "mean",
+        return_outputs: bool = False,
     ) -> Any:
         """Return the mean meta-loss, which is differentiable unless gradients are off.
 
         Args:
             tasks: The tasks.
             loss: Measure this on the clean queries, in place of the meta-objective.
+            reduction: As for `backward`.
             return_outputs: As for `backward`.
         """
-        job = Job(current_order(), loss=loss, both=return_outputs)
+        tasks = as_batch(tasks)
+        if return_outputs and isinstance(loss or self.loss, ModelLoss):
+            return self.meta_loss(tasks, loss=loss, reduction=reduction), self.predict(tasks)
+        job = Job(current_order(), loss=loss, both=return_outputs, each=_is_unreduced(reduction))
         with provisionally(run.learner for run in self._runner.runs) as keep:
             plans, results = self._results(tasks, job)
-        mean = torch.cat([result.losses for result in results]).sum() / len(tasks)
-        if mean.requires_grad and job.is_training and LENDER.get() is None:
-            mean.register_hook(keep)
-        self._checked(mean, tasks)
-        if not return_outputs:
-            return mean
-        return mean, self._runner.assembled(tasks, plans, [result.outputs for result in results])
+        returned = _returned(tasks, plans, results, reduction, return_outputs)
+        found = self._checked(returned[0] if return_outputs else returned, tasks)
+        if found.requires_grad and job.is_training and LENDER.get() is None:
+            found.register_hook(keep)
+        return returned
 
     def predict(
         self, tasks: AnyTasks, *, attack: Adversary | None = None, attack_loss: Loss | None = None
     ) -> Any:
         """Adapt to each task and return its query outputs, every tensor ``[tasks, queries, ...]``.
 
-        It builds no graph and leaves the prior and its buffers alone. Padding comes out as zeros.
+        It builds no graph and leaves the prior and its buffers alone. Padding comes out as zeros,
+        and an object in a mapping of outputs, such as a language model's cache, as None.
 
         Args:
             tasks: The tasks. Their query targets are read only by an attack, and may be None.
             attack: Shifts the queries against the adapted model first.
             attack_loss: What the attack raises; by default, the adapter's loss.
         """
+        tasks = as_batch(tasks)
         plans, results = self._results(tasks, Job(Order.NONE, True, attack, attack_loss))
-        outputs = self._runner.assembled(tasks, plans, [result.outputs for result in results])
+        outputs = assembled(tasks, plans, [result.outputs for result in results])
         return self._checked(outputs, tasks, on_any_device=True)
 
     def explain(self, tasks: AnyTasks) -> Path:
         """Return the learner that `backward` takes for most of these tasks, and the reason."""
         self._planner.verdicts.clear()
-        unlabelled = isinstance(tasks, Tasks) and tasks.query_y is None
-        job = Job(Order.NONE, outputs=True) if unlabelled else Job(Order.SECOND)
+        tasks = as_batch(tasks)
+        job = Job(Order.NONE, outputs=True) if tasks.query_y is None else Job(Order.SECOND)
         with inner_gradients():
             plans = self._planner.plans(_usable(tasks), job)
         return max(plans, key=lambda plan: len(plan.tasks)).path
 
-    def _results(self, tasks: AnyTasks, job: Job) -> tuple[list[Plan], list[Result]]:
+    def attack_site(self, x: Inputs) -> Site:
+        """Return where an adversary acts on inputs like these."""
+        return self._runner.rule.site.at(x.values[0] if isinstance(x, Ragged) else x)
+
+    def _results(self, tasks: Tasks, job: Job) -> tuple[list[Plan], list[Result]]:
         with inner_gradients():
             plans = self._planner.plans(_usable(tasks), job)
             return plans, [result for plan in plans for result in self._runner.results(plan, job)]
@@ -239,9 +274,11 @@ class AdversarialAdapter(Defaulted, nn.Module):
                     f"{name} must be an object like Wasserstein(), not {given[name]!r}."
                 )
         how = _Execution(**{name: given.pop(name) for name in _Execution.model_fields})
-        rule = Rule(site=Site(given.pop("attack_input"), given.pop("attack_layer")), **given)
         learners = self.learner if isinstance(self.learner, Runs) else [self.learner]
-        runner = Runner(runs or list(map(Wrapped, learners)), self.loss, rule, how.memory)
+        runs = runs or list(map(Wrapped, learners))
+        embedding = input_embedding(runs[0].module)
+        site = Site(given.pop("attack_input"), given.pop("attack_layer"), embedding)
+        runner = Runner(runs, self.loss, Rule(site=site, **given), how.memory)
         planner = Planner(runner, how.path, how.compile)
         compiled = Compiled(runner) if how.compile else None
         vars(self).update(settings, _runner=runner, _planner=planner, _compiled=compiled)
@@ -267,18 +304,59 @@ class _Execution(Settings):
     compile: bool
 
 
-def _shares_a_graph(tasks: AnyTasks) -> bool:
+def _is_unreduced(reduction: Reduction) -> bool:
+    if reduction not in ("mean", "none"):
+        raise ValueError(f"reduction must be 'mean' or 'none', not {reduction!r}.")
+    return reduction == "none"
+
+
+def _shares(weight: Any, tasks: Tasks, runs: int) -> Any:
+    """Return what multiplies each task's loss: one number, or a vector of them."""
+    if not isinstance(weight, int | float):
+        weight = torch.as_tensor(weight, dtype=None if torch.is_tensor(weight) else torch.float64)
+        if weight.numel() != 1 and weight.shape != (len(tasks),):
+            raise ValueError(f"weight must be one number, or one for each of {len(tasks)} tasks.")
+        weight = weight.to(tasks.device).squeeze()
+        weight = weight if weight.is_floating_point() else weight.double()
+    return weight * runs / len(tasks)
+
+
+def _is_vector(shares: Any) -> bool:
+    return isinstance(shares, Tensor) and shares.ndim > 0
+
+
+def _order(plans: list[Plan]) -> Tensor | None:
+    """Return the places of the tasks in the order that they run in, unless that is theirs."""
+    return None if plans[0].places is None else torch.cat(tensors([p.places for p in plans]))
+
+
+def _returned(
+    tasks: Tasks, plans: list[Plan], results: list[Result], reduction: Reduction, outputs: bool
+) -> Any:
+    losses, order = joined([result.losses for result in results]), _order(plans)
+    if reduction == "mean":
+        losses = losses.sum() / len(tasks)
+    elif order is not None:
+        losses = losses[order.argsort()]
+    return (losses, assembled(tasks, plans, [r.outputs for r in results])) if outputs else losses
+
+
+def _shares_a_graph(tasks: Tasks) -> bool:
     """Tell whether the chunks have a graph in common, which one backward pass would free."""
-    given = tensors(*vars(tasks).values()) if isinstance(tasks, Tasks) else tensors(tasks)
-    return any(tensor.requires_grad for tensor in given)
+    return any(tensor.requires_grad for tensor in tasks.tensors())
 
 
 def _has_computed_rates(plans: list[Plan]) -> bool:
-    rates = (
-        rate for plan in plans for run in plan.runs for step in run.rates for rate in step.values()
-    )
+    steps = [step for plan in plans for run in plan.runs for step in run.rates]
+    steps += [
+        step for plan in plans if plan.descent and not plan.runs for step in plan.descent.schedule
+    ]
+    rates = (rate for step in steps for rate in step.values())
     return any(isinstance(rate, Tensor) and not rate.is_leaf for rate in rates)
 
 
-def _usable(tasks: AnyTasks) -> AnyTasks:
-    return Tasks(**usable(vars(tasks))) if isinstance(tasks, Tasks) else usable(tasks)
+def _usable(tasks: Tasks) -> Tasks:
+    if not any(tensor.is_inference() for tensor in tasks.tensors()):
+        return tasks
+    fields: dict[str, Any] = usable(vars(tasks))
+    return Tasks(**fields)

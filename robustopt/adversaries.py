@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar, Protocol, runtime_checkable
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    InstanceOf,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -101,7 +108,8 @@ class NormBall(Settings):
             cross the ball.
         scale: The unit of distance. By default it is each sample's own norm; ``1.0`` makes the
             radius absolute.
-        bounds: The lowest and highest value that a shifted feature may take.
+        bounds: The lowest and highest value that a shifted feature may take. Each is a number, or
+            a tensor that broadcasts to one sample, such as ``[channels, 1, 1]``.
         random_start: Start at a random point of the ball instead of its centre.
     """
 
@@ -110,7 +118,7 @@ class NormBall(Settings):
     steps: PositiveInt = 3
     step_size: PositiveFloat | None = None
     scale: PositiveFloat | None = None
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[InstanceOf[Tensor] | float, InstanceOf[Tensor] | float] | None = None
     random_start: bool = False
 
     @model_validator(mode="after")
@@ -136,11 +144,18 @@ class NormBall(Settings):
             shift = self._project(torch.addcmul(shift, stride, direction), radius, x)
         return shift
 
+    def flattened(self, sample: Sequence[int]) -> "NormBall":
+        """Return this attack for samples of a shape, once they are flattened."""
+        if not any(isinstance(bound, Tensor) for bound in self.bounds or ()):
+            return self
+        flat = (torch.as_tensor(b).expand(1, *sample).flatten() for b in self.bounds or ())
+        return self.model_copy(update={"bounds": tuple(flat)})
+
     def _project(self, shift: Tensor, radius: Tensor, x: Tensor) -> Tensor:
         shift = _shorten(shift, radius) if self.norm == 2 else shift.clamp(-radius, radius)
         if self.bounds is None:
             return shift
-        low, high = self.bounds
+        low, high = (b.to(x) if isinstance(b, Tensor) else b for b in self.bounds)
         # A feature that already lies outside the bounds may stay where it is.
         return shift.clamp((low - x).clamp(max=0), (high - x).clamp(min=0))
 

@@ -19,6 +19,7 @@ def robustopt_adversaries() -> dict[str, Callable[..., Any]]:
 @hookimpl
 def robustopt_learners() -> dict[str, Callable[..., Any]]:
     return {
+        "imaml": ro.IMAML,
         "maml": ro.MAML,
         "maml++": ro.MAMLPlusPlus,
         "protonet": ro.ProtoNet,
@@ -45,7 +46,7 @@ def robustopt_descent(learner: Any) -> Any:
     verbs = "clone", "adapt", "forward"
     if all(getattr(type(learner), verb, None) is getattr(ro.MAML, verb) for verb in verbs):
         return learner.descent
-    return learner.descent if type(learner) is ro.Reptile and learner.optimizer is None else None
+    return learner.descent if type(learner) is ro.Reptile and learner.is_described else None
 
 
 @hookimpl(trylast=True)

@@ -7,13 +7,39 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustopt._torch.trees import tensors, tree_map_only
-from robustopt.tasks import unbound
+from robustopt.tasks import Inputs, Scored, unbound
 
 Loss = Callable[[Any, Any], Tensor]
 """``loss(outputs, targets)``: the mean over one task's samples."""
+
+
+class ModelLoss(nn.Module):
+    """A loss that needs the model itself: a penalty on weights, a residual, a policy's objective.
+
+    Args:
+        function: ``function(model, x, y)`` returns the mean loss of one task. The model has that
+            task's adapted weights. To take gradients by the inputs, mark them inside the function
+            with ``requires_grad_()``, and call ``torch.autograd.grad(..., create_graph=True)``.
+    """
+
+    def __init__(self, function: Callable[[Any, Any, Any], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, model: Any, x: Inputs, y: Any) -> Tensor:
+        return self.function(model, x, y)
+
+
+def posed(loss: Loss, x: Inputs, y: Any) -> tuple[Inputs, Loss]:
+    """Return inputs, and a loss of the outputs that a model gives for them, for any loss."""
+    return (Scored(x, y, loss.function), _itself) if isinstance(loss, ModelLoss) else (x, loss)
+
+
+def _itself(value: Tensor, y: Any) -> Tensor:
+    return value
 
 
 class Objective:
@@ -36,7 +62,7 @@ class Objective:
 
     def total(self, outputs: Tensor) -> Tensor:
         """Return the sum over samples, whose gradient does not depend on their number."""
-        return self(self._raised(outputs)) * len(tensors(self.y)[0])
+        return self(self._raised(outputs)) * next((len(y) for y in tensors(self.y) if y.ndim), 1)
 
     def unsaturated(self) -> "Objective":
         """Return this objective with a `total` whose gradient survives confident logits."""
@@ -161,9 +187,15 @@ class SquaredError(_Known):
 
 
 def scalar(value: Tensor) -> Tensor:
-    if value.numel() != 1:
+    if value.ndim and value.numel() != 1:
         raise ValueError(
             f"The loss returned shape {list(value.shape)}. Pass a loss that returns the mean over "
             "the samples, such as F.cross_entropy."
         )
     return value if value.ndim == 0 else value.reshape(())
+
+
+def batch_objective(loss: Loss, y: Tensor, mask: Tensor | None) -> BatchObjective:
+    """Return the objective of a batch whose loss has not been traced."""
+    is_known = loss is F.cross_entropy and y.dtype == torch.long and y.ndim == 2
+    return (CrossEntropy if is_known else BatchObjective)(loss, y, mask)

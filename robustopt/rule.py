@@ -1,10 +1,5 @@
 """The robust adaptation rule of Eq. 6, written once for every learner."""
 
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,121 +7,14 @@ import torch
 from pydantic import Field, InstanceOf, NonNegativeFloat, NonNegativeInt, model_validator
 from torch import Tensor
 
-from robustopt.adversaries import Adversary, GradientStep, gap, uphill
+from robustopt.adversaries import Adversary, GradientStep, NormBall, gap, uphill
 from robustopt.algorithms.descent import Order
+from robustopt.algorithms.implicit import at_minimum
 from robustopt.extension.settings import Settings
+from robustopt.learner import Learner
 from robustopt.objectives import Objective
+from robustopt.site import Site
 from robustopt.tasks import Inputs
-
-Change = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where an adversary acts.
-
-    Attributes:
-        input: The position or key of the attacked input, where there are several.
-        layer: The name of a layer whose output is attacked instead.
-    """
-
-    input: int | str | None = None
-    layer: str | None = None
-
-    def read(self, x: Inputs) -> Tensor:
-        """Return the attacked input."""
-        if self.input is None and not isinstance(x, Tensor):
-            raise TypeError(
-                f"The model takes a {type(x).__name__} of inputs. Say which one to attack, with "
-                "attack_input=<position or key>."
-            )
-        value = x if isinstance(x, Tensor) else x[self.input]
-        if not value.is_floating_point():
-            raise TypeError(
-                f"Inputs of type {value.dtype} have no gradient. Attack their embedding instead, "
-                "with attack_layer=<name of the layer>."
-            )
-        return value
-
-    def write(self, x: Inputs, value: Tensor) -> Inputs:
-        """Return the inputs with the attacked one replaced."""
-        if isinstance(x, Tensor):
-            return value
-        changed: Any = list(x) if isinstance(x, tuple) else copy.copy(x)
-        changed[self.input] = value
-        return tuple(changed) if isinstance(x, tuple) else changed
-
-
-class Learner(ABC):
-    """A model that is adapting to one task, or to a batch of them.
-
-    Attributes:
-        task_axes: 1 where weights and inputs start with an axis of tasks, otherwise 0.
-        order: How much of the adaptation the meta-gradient sees.
-        weights: The adapted weights, phi.
-        prior: The weights before adaptation, theta.
-        gap: How far apart the support samples lie at the attacked site, once that is known.
-        step: The number of the next step, from 0.
-        is_solved: Whether `start` gives the final weights.
-        trail: What was `saved` after each step, if the outer loss needs it.
-    """
-
-    gap: Tensor | None = None
-    step = 0
-    is_solved = False
-    trail: Sequence[Any] = ()
-    task_axes: int
-    order: Order
-    weights: list[Tensor]
-    prior: list[Tensor]
-
-    @abstractmethod
-    def __call__(self, x: Inputs) -> Any:
-        """Run the model with the current weights."""
-
-    @abstractmethod
-    def adapt(self, loss: Tensor) -> None:
-        """Take one step down a loss that is summed over the tasks."""
-
-    @abstractmethod
-    def at_site(self, x: Inputs) -> Tensor:
-        """Return what an adversary may move: an input, or the output of a layer."""
-
-    @abstractmethod
-    def altered(self, x: Inputs, change: Change) -> Inputs:
-        """Return inputs on which the model runs with a change at that site."""
-
-    @abstractmethod
-    def site_gradient(self, x: Inputs, value: Tensor, objective: Objective) -> Tensor:
-        """Return the gradient of each sample's own loss, with this value at the site."""
-
-    @abstractmethod
-    def scratch_buffers(self) -> AbstractContextManager[None]:
-        """Keep the passes inside the block out of the model's buffers."""
-
-    def start(self, x: Inputs, y: Tensor) -> None:  # noqa: B027
-        """Set the weights that begin at a function of the support set, if there are any."""
-
-    def fit(self, x: Inputs, objective: Objective, weight: float) -> None:
-        """Take one step down ``weight * objective(self(x))``."""
-        loss = objective(self(x))
-        self.adapt(loss if weight == 1 else weight * loss)
-
-    def saved(self) -> Any:
-        """Return what `restore` needs to bring back the weights as they are now."""
-        return self.weights
-
-    def restore(self, saved: Any) -> None:
-        self.weights = saved
-
-    def samples(self, x: Inputs) -> Tensor:
-        """Return the support set at the site, for measuring its distances."""
-        with self.scratch_buffers():
-            return self.at_site(x)
-
-    def ends(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the weights before and after, for a meta-objective such as Reptile's."""
-        return self.prior, self.weights
 
 
 class Rule(Settings):
@@ -175,16 +63,37 @@ class Rule(Settings):
         """
         learner.start(x, objective.y)
         if GradientStep in (type(self.adversary), type(on_queries)):
-            learner.gap = gap(_flat(learner.samples(x).detach(), learner), objective.mask)
-        for _ in range(0 if learner.is_solved else self.steps_at(learner.order)):
-            self._update(learner, x, objective, 1.0, self.prior_weight)
+            samples, mask = learner.samples(x, objective)
+            learner.gap = gap(_flat(samples.detach(), learner), mask)
+        descent, order = learner.descent, learner.order
+        pull = self.prior_weight + (descent.penalty / 2 if descent else 0)
+        cg_steps = descent.cg_steps if descent and order is Order.SECOND else 0
+
+        def step() -> None:
+            self._update(learner, x, objective, 1.0, pull)
             if self.adversary is not None:
                 with learner.scratch_buffers():
                     shifted = attacked(self.adversary, learner, x, objective)
                     self._update(learner, shifted, objective, self.adversarial_weight, 0.0)
             learner.step += 1
-            if self.is_multi_step(learner.order):
+            if self.is_multi_step(order):
                 learner.trail = *learner.trail, learner.saved()
+
+        if cg_steps and self.step_weights is not None:
+            raise ValueError("step_weights need a gradient through each step, which IMAML lacks.")
+        learner.order = Order.FIRST if cg_steps else order
+        learner.repeat(step, 0 if learner.is_solved else self.steps_at(order))
+        learner.order = order
+        if cg_steps:
+            learner.weights = [weight.detach().requires_grad_() for weight in learner.weights]
+            with learner.scratch_buffers():
+                loss = self._loss(learner, x, objective, 1.0, pull)
+                if self.adversary is not None:
+                    shifted = attacked(self.adversary, learner, x, objective)
+                    loss = loss + self._loss(
+                        learner, shifted, objective, self.adversarial_weight, 0
+                    )
+            learner.weights = at_minimum(loss, learner.weights, cg_steps, learner.task_axes)
 
     def query_loss(self, learner: Learner, x: Inputs, objective: Objective) -> tuple[Tensor, Any]:
         """Return each task's outer loss, and the adapted model's outputs on the clean queries."""
@@ -210,17 +119,22 @@ class Rule(Settings):
     def _update(
         self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float
     ) -> None:
-        if not self.reads_weights:
+        if self.reads_weights or not (learner.descent is None or learner.descent.is_plain):
+            learner.adapt(self._loss(learner, x, objective, weight, prior_weight))
+        else:
             learner.fit(x, objective, weight)
-            return
+
+    def _loss(
+        self, learner: Learner, x: Inputs, objective: Objective, weight: float, prior_weight: float
+    ) -> Tensor:
         loss = objective(learner(x))
         if self.inner_radius:
             loss = self._loss_uphill(learner, x, objective, loss)
-        loss = weight * loss
+        loss = loss if weight == 1 else weight * loss
         if prior_weight:
             pairs = zip(learner.weights, learner.prior, strict=True)
             loss = loss + prior_weight * sum((phi - theta).square().sum() for phi, theta in pairs)
-        learner.adapt(loss)
+        return loss
 
     def _loss_uphill(
         self, learner: Learner, x: Inputs, objective: Objective, loss: Tensor
@@ -244,6 +158,8 @@ def attacked(adversary: Adversary, learner: Learner, x: Inputs, objective: Objec
     clean = learner.at_site(x).detach()
     if isinstance(adversary, GradientStep):
         adversary, objective = partial(adversary, gap=learner.gap), objective.unsaturated()
+    elif isinstance(adversary, NormBall):
+        adversary = adversary.flattened(clean.shape[learner.task_axes + 1 :])
 
     def gradient(flat: Tensor) -> Tensor:
         return learner.site_gradient(x, flat.reshape_as(clean), objective).reshape_as(flat)

@@ -43,7 +43,7 @@ def _optional(name):
 
 
 l2l, lightning, transformers = map(_optional, ("learn2learn", "lightning", "transformers"))
-accelerate, peft = map(_optional, ("accelerate", "peft"))
+accelerate, peft, rdkit = map(_optional, ("accelerate", "peft", "rdkit"))
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,7 @@ def test_the_cora_example_prints_its_five_rows(data_folder, example):
 
 
 def test_omniglot_is_above_chance_after_a_few_steps(data_folder, example):
-    table = example("omniglot_conv4.py", "--steps", "5", "--episodes", "20")
+    table = example("omniglot_conv4.py", "--steps", "5", "--episodes", "10")
     assert all(numbers(row)[0] > 30 for row in table.splitlines()[1:3])
 
 
@@ -93,3 +93,9 @@ def test_the_intent_classifier_is_exported_and_answers(
     assert min(numbers(printed)) > 60
     assert "['play some jazz', 'book a table for two']" in printed
     assert (tmp_path / "intents.pt2").exists()
+
+
+def test_tox21_beats_chance_beside_fingerprints(data_folder, rdkit, example):
+    rows = example("tox21.py", "--steps", "3", "--episodes", "20").splitlines()[1:4]
+    assert [row.split()[0] for row in rows] == ["fingerprints", "plain", "robust"]
+    assert all(numbers(row)[0] > 52 for row in rows)

@@ -37,11 +37,12 @@ def rebind(twin: nn.Module, original: nn.Module) -> None:
     torch-geometric's ``Sequential`` stores its ``forward`` this way, so that a copy of it would
     go on running the original's weights. So would one of a model from ``torch.compile``.
     """
-    for name, value in vars(twin).items():
+    own = vars(twin)
+    for name, value in own.items() if MethodType in map(type, own.values()) else ():
         if type(value) is MethodType and value.__self__ is original:
-            vars(twin)[name] = MethodType(value.__func__, twin)
+            own[name] = MethodType(value.__func__, twin)
     if "_orig_mod" in twin._modules:
-        vars(twin)["forward"] = MethodType(_uncompiled, twin)
+        own["forward"] = MethodType(_uncompiled, twin)
 
 
 def _uncompiled(compiled: Any, *args: Any, **kwargs: Any) -> Any:

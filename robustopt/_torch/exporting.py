@@ -11,14 +11,15 @@ from robustopt._torch.trees import tensors
 
 @torch.inference_mode(False)
 def standalone(module: nn.Module) -> nn.Module:
-    """Return a deep copy with real parameters, which shares nothing and has no history."""
+    """Return a deep copy with real parameters and no history. It shares only frozen weights."""
     copies: dict[int, Any] = {}
     for layer in module.modules():
         # A pass may have left notes on a layer, and only a tensor without history can be copied.
         notes = (v for v in vars(layer).values() if isinstance(v, Tensor | list | tuple | dict))
         copies |= {id(t): t.detach().clone() for t in tensors(*notes) if not t.is_leaf}
     for weight in module.parameters():
-        copies[id(weight)] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        own = weight.detach().clone() if weight.requires_grad else weight.detach()
+        copies[id(weight)] = nn.Parameter(own, weight.requires_grad)
     for buffer in module.buffers():
         copies[id(buffer)] = buffer.detach().clone()
     return copy.deepcopy(module, copies)

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from robustopt.algorithms.optimizers import InnerOptimizer
+
 T = TypeVar("T")
 Rate = float | Tensor
 
@@ -26,7 +28,7 @@ class Order(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Descent:
-    """Says that a learner adapts by plain gradient descent, which lets the core batch it.
+    """Says that a learner adapts by gradient descent, which lets the core batch it.
 
     Attributes:
         module: The model, holding the prior.
@@ -38,6 +40,10 @@ class Descent:
         start: ``start(model, x, y)`` returns, by name, the adapted parameters that begin at a
             function of one task's support set instead of the prior, such as its class means.
             They may differ from the prior in shape.
+        optimizer: Turns gradients into the directions of the steps, which are otherwise the same.
+        penalty: Adds ``penalty / 2 * |w - prior|^2`` to the inner loss.
+        cg_steps: Above zero, the meta-gradient is that of the inner loss's minimum, found in at
+            most this many iterations, and does not pass through the steps.
     """
 
     module: nn.Module
@@ -45,10 +51,18 @@ class Descent:
     first_order: bool = False
     start: Callable[[Any, Any, Tensor], Mapping[str, Tensor]] | None = None
     later: Sequence[Mapping[str, Rate]] = ()
+    optimizer: InnerOptimizer | None = None
+    penalty: float = 0.0
+    cg_steps: int = 0
 
     @property
     def schedule(self) -> list[dict[str, Rate]]:
         return [dict(rates) for rates in (self.rates, *self.later)]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each step is the rate times the gradient of the user's loss."""
+        return self.optimizer is None and not self.penalty
 
     @property
     def is_solved(self) -> bool:

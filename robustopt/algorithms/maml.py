@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robustopt._torch.cloning import Slots, clone_module
 from robustopt.algorithms.descent import Descent, Rate, at_step, descend
+from robustopt.algorithms.optimizers import Factory, inner_optimizer
 
 
 class MAML(nn.Module):
@@ -23,7 +24,14 @@ class MAML(nn.Module):
         first_order: Treat the inner gradients as constants.
         adapted: Names of the only submodules or parameters to adapt: ``["head"]`` gives ANIL.
             A frozen parameter adapts if it is named itself, and its prior stays fixed.
+        optimizer: Builds the inner optimizer from parameters and ``lr``: torch's ``SGD``, ``Adam``
+            or ``AdamW``, or a ``partial`` of one. The meta-gradient passes through its state.
+        clip: Scales each task's inner gradient down to at most this norm.
     """
+
+    optimizer: Factory | None = None
+    clip: float | None = None
+    _moments: Sequence[Tensor] = ()
 
     def __init__(
         self,
@@ -32,8 +40,14 @@ class MAML(nn.Module):
         first_order: bool = False,
         *,
         adapted: Sequence[str] | None = None,
+        optimizer: Factory | None = None,
+        clip: float | None = None,
     ) -> None:
         super().__init__()
+        if clip is not None and not clip > 0:
+            raise ValueError(f"clip must be positive, not {clip}.")
+        inner_optimizer(optimizer, clip)
+        self.optimizer, self.clip = optimizer, clip
         if not isinstance(lr, Tensor) and not 0 <= lr < float("inf"):
             raise ValueError(f"lr must be finite and not negative, not {lr}.")
         self.module = module
@@ -63,7 +77,10 @@ class MAML(nn.Module):
                 f"All parameters of {self.adapted} are frozen, so nothing would adapt. Unfreeze "
                 "them, or name each of them in `adapted`."
             )
-        return Descent(module=self.module, rates=rates, first_order=self.first_order)
+        inner = inner_optimizer(self.optimizer, self.clip)
+        return Descent(
+            module=self.module, rates=rates, first_order=self.first_order, optimizer=inner
+        )
 
     def clone(self) -> "MAML":
         """Return a copy to adapt. Gradients through it reach this learner's parameters."""
@@ -74,13 +91,21 @@ class MAML(nn.Module):
 
     def adapt(self, loss: Tensor, first_order: bool | None = None) -> None:
         """Take one differentiable step down the loss. Call it on a clone."""
-        rates = at_step(self.descent().schedule, self._steps)
+        if (descent := self.descent()).penalty:
+            raise TypeError(f"{type(self).__name__} adapts only under an AdversarialAdapter.")
+        rates = at_step(descent.schedule, self._steps)
         weights = list(Slots(self.module, rates))
         if any(isinstance(weight, nn.Parameter) for weight in weights):
             raise RuntimeError("adapt() would overwrite the prior. Call it on a clone().")
         second_order = not (self.first_order if first_order is None else first_order)
-        grads = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
+        grads: Any = torch.autograd.grad(
+            loss, weights, create_graph=second_order, allow_unused=True
+        )
         self._steps += 1
+        if descent.optimizer is not None:
+            grads, self._moments = descent.optimizer(
+                weights, grads, self._moments, self._steps, 0, second_order
+            )
         # A checkpointed pass is run again later, and must then find the weights that it had.
         self.module = clone_module(self.module)
         Slots(self.module, rates).fill(descend(weights, grads, list(rates.values())))

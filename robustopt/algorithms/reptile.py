@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robustopt._torch.cloning import Slots, clone_module
 from robustopt.algorithms.descent import Descent
 from robustopt.algorithms.maml import MAML
+from robustopt.algorithms.optimizers import inner_optimizer
 
 
 class Reptile(nn.Module):
@@ -23,7 +24,8 @@ class Reptile(nn.Module):
         module: The model.
         lr: The inner rate.
         optimizer: Builds the inner optimizer from parameters and ``lr``, such as
-            ``torch.optim.Adam``. The default is plain gradient descent, which batches.
+            ``torch.optim.Adam``. The default is plain gradient descent. Tasks are batched under
+            the optimizers that `MAML` takes, unless they carry their state.
         carry_state: Start each task with the inner optimizer's state from the task before, as
             learn2learn's example does. Under an adapter, only a task whose meta-loss is
             backpropagated changes that state.
@@ -49,8 +51,16 @@ class Reptile(nn.Module):
         return self.module(*args, **kwargs)
 
     def descent(self) -> Descent:
-        """Describe the inner update, where no inner optimizer is given."""
-        return MAML(self.module, self.lr, first_order=True).descent()
+        """Describe the inner update, if it `is_described`."""
+        return MAML(self.module, self.lr, first_order=True, optimizer=self.optimizer).descent()
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the tasks are independent, and the inner optimizer is one that batches."""
+        try:
+            return inner_optimizer(self.optimizer) is None or not self.carry_state
+        except (ValueError, TypeError, LookupError):  # It cannot even be built on other weights.
+            return False
 
     def clone(self) -> "Reptile":
         """Return an independent copy to train."""

@@ -15,7 +15,7 @@ from robustopt.batching.losses import Criterion
 from robustopt.batching.survey import Survey, is_torchs
 from robustopt.batching.trace import Function, Trace
 from robustopt.objectives import Loss, scalar
-from robustopt.rule import Site
+from robustopt.site import Site
 from robustopt.tasks import call
 
 T = TypeVar("T")
@@ -62,12 +62,16 @@ class TraceCache:
         changes: How often the code has turned out to do something new.
         guarded: How often the code has been run to find that out.
         distrust: Why no graph of this model is to be used, once an audit has failed.
+        unjoinable: Why the model cannot run on the union of several tasks' graphs.
+        ignores_padding: Whether masked tokens leave the model's outputs as they are.
     """
 
     def __init__(self) -> None:
         self._known = Memo()
         self.uses: Counter[Hashable] = Counter()
         self.changes = self.guarded = 0
+        self.unjoinable: str | None = None
+        self.ignores_padding = False
         self.distrust: str | None = None
 
     def model(

@@ -63,11 +63,13 @@ class Graph:
         adapted: The names of the parameters that adapt.
         runs: Whether the other named tensors differ between tasks too.
         site: The traced value that an adversary moves, if there is one.
+        is_padded: Whether the arguments hold padding.
 
     Attributes:
         names: The name of each value that is a parameter or a buffer.
         found: The name, or None, of each given tensor after the arguments.
         is_single: Whether the result is one tensor.
+        differentiates: Whether a pass takes gradients itself.
         draws: Whether a pass draws random numbers.
         writes: Whether a pass changes buffers.
         weights: The value of each adapted parameter that is used, by name.
@@ -84,14 +86,16 @@ class Graph:
         adapted: Collection[str] = (),
         runs: bool = False,
         site: int | None = None,
+        is_padded: bool = False,
     ) -> None:
+        self._how = arguments, adapted, runs, site
         self.trace, self.arguments = trace, trace.sources[:arguments]
         named = {n: v for n, v in zip(trace.names, trace.sources, strict=True) if n}
         self.names = {value: name for name, value in named.items()}
         self.found = trace.names[arguments:]
         weights = {name: value for name, value in named.items() if name in adapted}
         batched = [*self.arguments, *(named if runs else weights).values()]
-        b, same = lower(trace, batched, weights.values(), site)
+        b, same = lower(trace, batched, weights.values(), site, self.arguments * is_padded)
         self.lowered = b
         self.site = site if site is None else same[site]
         self.results = [
@@ -110,7 +114,9 @@ class Graph:
         self.weights = {name: value for name, value in weights.items() if value in self.forms}
         drawn = [value for node in b.nodes if node.kind == "random" for value in node.outputs]
         self.draws = bool(drawn)
-        self.varying = following(b.nodes, [*weights.values(), *drawn])
+        variables = [node.outputs[0] for node in b.nodes if node.kind == "variable"]
+        self.differentiates = bool(variables)
+        self.varying = following(b.nodes, [*weights.values(), *drawn, *variables])
         self.moved = following(b.nodes, [] if self.site is None else [self.site])
         self.products = [
             node for node in nodes if isinstance(node.run, Product) and node.inputs[1] in b.adapted
@@ -126,14 +132,20 @@ class Graph:
         self._check(guards, runs)
         self._schedule()
 
-    def opened(self, arguments: Sequence[Tensor], found: Sequence[Any], tasks: int) -> Values:
+    def opened(
+        self,
+        arguments: Sequence[Tensor],
+        found: Sequence[Any],
+        tasks: int,
+        mask: Tensor | None = None,
+    ) -> Values:
         """Return the values before any node has run."""
         values: Values = [None] * len(self.lowered.shapes)
         for number, tensor in zip(self.trace.sources, (*arguments, *found), strict=True):
             values[number] = tensor
         for number, tensor in self.trace.literals.items():
             values[number] = tensor
-        values[self.lowered.tasks] = tasks
+        values[self.lowered.tasks], values[self.lowered.mask] = tasks, mask
         return values
 
     def result(self, values: Values) -> Any:
@@ -163,16 +175,20 @@ class Graph:
         return structure == other_structure and all(a is b or torch.is_tensor(a) for a, b in pairs)
 
     @cached_property
-    def is_rowwise(self) -> bool:
-        """Tell whether the samples stay apart and uncounted, so that padding changes nothing."""
-        sampled, shapes = following(self.nodes, self.arguments), self.lowered.shapes
-        return not (self.trace.reads_sizes or self.guards.nodes) and all(
-            node.rowwise
-            and len({shapes[v][:1] for v in (*node.inputs, node.outputs[0]) if v in sampled}) == 1
-            and not (isinstance(node.run, Product) and sampled.intersection(node.inputs[1:]))
-            for node in self.nodes
-            if sampled.intersection(node.inputs)
-        )
+    def padded(self) -> "Graph | None":
+        """This graph for padded tasks, if the padding can be kept from changing any result."""
+        if self.trace.reads_sizes or self.guards.nodes:
+            return None
+        graph = Graph(self.trace, *self._how, is_padded=True)
+        padded, shapes = graph.lowered.padded, graph.lowered.shapes
+        for node in graph.nodes:
+            if node.kind != "masked" and not padded.isdisjoint(node.inputs):
+                rows = {shapes[v][:1] for v in (*node.inputs, node.outputs[0]) if v in padded}
+                is_weight = isinstance(node.run, Product) and padded.intersection(node.inputs[1:])
+                if not node.rowwise or len(rows) > 1 or is_weight:
+                    return None
+        is_loss = graph.is_single and not shapes[graph.outputs[0]]
+        return graph if is_loss or padded.issuperset(graph.outputs) else None
 
     def _check(self, guards: list[Node], runs: bool) -> None:
         if runs and not following(self.lowered.nodes, self.names).isdisjoint(

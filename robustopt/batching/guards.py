@@ -50,6 +50,18 @@ class Differs(Exception):
         self.agreeing, self.by_number = agreeing, by_number
 
 
+class _Untraced:
+    """Stands for an object that a model returns beside its tensors, such as a cache."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise Refusal("reads an output that is no tensor")
+
+
+UNTRACED = _Untraced()
+
+
 class Given(NamedTuple):
     """A tensor that the code was given or found, by its place among those."""
 
@@ -107,7 +119,7 @@ class Watch(TorchFunctionMode):
         if isinstance(value, Tensor):
             number = self.number(value)
             return self.place(value) if number is None else number
-        if isinstance(value, PLAIN):
+        if isinstance(value, PLAIN) or value is UNTRACED:
             return type(value), value
         if isinstance(value, tuple | list):
             return type(value), *map(self.encode, value)

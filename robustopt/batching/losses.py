@@ -12,6 +12,7 @@ from robustopt._torch.dispatch import aten
 from robustopt._torch.trees import tensors
 from robustopt.batching.graph import Graph
 from robustopt.objectives import BatchObjective, CrossEntropy, Loss, SquaredError
+from robustopt.tasks import repeating
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +31,17 @@ class Criterion:
         """Return the objective for the targets of a batch."""
         if self._closed_form is not None:
             return self._closed_form(self.loss, y, mask)
-        if self.graph is None or mask is not None:
+        graph = self._graph(mask is not None)
+        if graph is None:
             return BatchObjective(self.loss, y, mask)
-        return _Traced(self.loss, y, self.graph, found)
+        return _Traced(self.loss, y, mask, graph, found)
 
     def is_batched(self, padded: bool) -> bool:
-        return self._closed_form is not None or (self.graph is not None and not padded)
+        return self._closed_form is not None or self._graph(padded) is not None
+
+    def _graph(self, padded: bool) -> Graph | None:
+        is_summed = self.graph is None or not self.graph.trace.steps  # As that of a ModelLoss is.
+        return self.graph.padded if padded and self.graph and not is_summed else self.graph
 
     @cached_property
     def _closed_form(self) -> type[BatchObjective] | None:
@@ -55,11 +61,13 @@ class Criterion:
 
 
 class _Traced(BatchObjective):
-    def __init__(self, loss: Loss, y: Any, graph: Graph, found: Sequence[Tensor]) -> None:
-        super().__init__(loss, y, None)
-        self._graph, self._found = graph, found
+    def __init__(
+        self, loss: Loss, y: Any, mask: Any, graph: Graph, found: Sequence[Tensor]
+    ) -> None:
+        super().__init__(loss, y, mask)
+        self._graph, self._found, self._targets = graph, found, repeating(y, mask)
 
     def each(self, outputs: Any) -> Tensor:
-        graph, arguments = self._graph, tensors(outputs, self.y)
-        values = graph.opened(arguments, self._found, len(arguments[0]))
+        graph, arguments = self._graph, tensors(outputs, self._targets)
+        values = graph.opened(arguments, self._found, len(arguments[0]), self.mask)
         return graph.result(graph.rest(graph.fixed_before(values))).flatten()

@@ -15,7 +15,11 @@ from robustopt.batching.trace import Trace
 
 
 def lower(
-    trace: Trace, batched: Iterable[int], adapted: Iterable[int], site: int | None
+    trace: Trace,
+    batched: Iterable[int],
+    adapted: Iterable[int],
+    site: int | None,
+    padded: Iterable[int],
 ) -> tuple[Builder, list[int]]:
     """Return the nodes of a trace and, for each traced value, the one that they use.
 
@@ -24,8 +28,9 @@ def lower(
         batched: The given values that differ between tasks.
         adapted: Those among them that adapt.
         site: A value that must stay one of its own, since an adversary will move it.
+        padded: The given values whose first axis holds padding, which reductions must leave out.
     """
-    b, same = Builder(trace.values, batched, adapted), list(range(len(trace.values)))
+    b, same = Builder(trace.values, batched, adapted, padded), list(range(len(trace.values)))
     for step in trace.steps:
         args, kwargs = tree_map_only(Ref, lambda v: Ref(same[v]), (step.args, step.kwargs))
         if not step.tracked:

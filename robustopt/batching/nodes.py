@@ -64,7 +64,8 @@ class Node:
         vjps: The derivative for each input, where it is written out.
         forms: The form in which each input would best be kept, if it is a parameter.
         rowwise: Whether it treats the entries of a task's first axis separately.
-        kind: ``"view"`` takes no memory, ``"stop"`` passes no gradient, ``"random"`` draws numbers
+        kind: ``"view"`` takes no memory, ``"stop"`` passes no gradient, ``"random"`` draws numbers,
+            ``"masked"`` reduces the real samples, ``"variable"`` is what a gradient is taken by,
             and ``"guard"`` checks that the trace holds.
         calls: About how many small operations it takes as long as.
     """
@@ -99,10 +100,16 @@ class Builder:
         tasks: The value that holds the number of tasks.
         nothing: A value that holds None, for a missing argument.
         transposed: For the transpose of a matrix, that matrix.
+        mask: A value that tells the real samples from padding, ``[tasks, samples]``.
+        padded: The values whose first axis may hold padding.
     """
 
     def __init__(
-        self, values: list[Tensor], batched: Iterable[int], adapted: Iterable[int]
+        self,
+        values: list[Tensor],
+        batched: Iterable[int],
+        adapted: Iterable[int],
+        padded: Iterable[int],
     ) -> None:
         self.shapes = [tuple(value.shape) for value in values]
         self.dtypes = [value.dtype for value in values]
@@ -111,7 +118,8 @@ class Builder:
         self.nodes: list[Node] = []
         self.statistics: list[Statistic] = []
         self.transposed: dict[int, int] = {}
-        self.tasks, self.nothing = (self.value((), torch.long) for _ in range(2))
+        self.tasks, self.nothing, self.mask = (self.value((), torch.long) for _ in range(3))
+        self.padded = set(padded)
         self._unshaped: dict[int, int] = {}
         self._shaped: dict[tuple[int, tuple[int, ...]], int] = {}
 
@@ -123,6 +131,8 @@ class Builder:
     def add(self, node: Node) -> None:
         if self.tasks in node.inputs or not self.batched.isdisjoint(node.inputs):
             self.batched.update(node.outputs)
+        if node.kind != "masked" and not self.padded.isdisjoint(node.inputs):
+            self.padded.update(node.outputs)
         self.nodes.append(node)
 
     def apply(

@@ -55,8 +55,20 @@ def rewrite(*ops: Any) -> Callable[[F], F]:
     return register
 
 
+class PythonOp(NamedTuple):
+    """Stands in a trace for a function of torch's that is no operator."""
+
+    rule: Rule
+
+
+def python_rule(lower: Callable[[Builder, Step], int | None]) -> PythonOp:
+    return PythonOp(Rule(lower, True))
+
+
 def rule_for(op: Any) -> Rule | None:
     """Return the operator's rule. All that torch tags as pointwise share that of addition."""
+    if isinstance(op, PythonOp):
+        return op.rule
     return RULES.get(op.overloadpacket) or (
         RULES[aten.add] if torch.Tag.pointwise in op.tags else None
     )

@@ -1,6 +1,6 @@
 """A trace of what a function of a module computes, and the check that it still holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from robustopt._torch.borrowing import LENDER, RandomState, setting
-from robustopt._torch.trees import tree_flatten
-from robustopt.batching.guards import Call, Changed, Guard, Refusal, Watch
+from robustopt._torch.trees import tree_flatten, tree_map
+from robustopt.batching.guards import PLAIN, UNTRACED, Call, Changed, Guard, Refusal, Watch
 from robustopt.batching.nodes import Step
 from robustopt.batching.survey import Double, Survey
 from robustopt.batching.tracer import Tracer
@@ -125,6 +125,8 @@ def _run(watch: Watch, function: Function, double: Double, arguments: Any) -> tu
     double.marked.clear()
     with torch.enable_grad(), setting(LENDER, None), watch:
         result = function(double.module, *arguments)
+    if isinstance(result, Mapping):
+        result = tree_map(lambda v: v if isinstance(v, (Tensor, *PLAIN)) else UNTRACED, result)
     leaves, structure = _leaves([result])
     marks = [watch.number(out) for out in double.marked if isinstance(out, Tensor)]
     return result, (watch.encode(leaves), structure, marks, double.written(), watch.reads_sizes)

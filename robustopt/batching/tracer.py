@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import robustopt.batching.ops  # noqa: F401
 from robustopt._torch import dispatch
 from robustopt._torch.dispatch import aten, schema, storage
 from robustopt._torch.kernels import DECOMPOSITIONS
 from robustopt._torch.trees import tensors, tree_map_only
 from robustopt.batching.guards import Call, Refusal, Returned, Watch, name_of
 from robustopt.batching.nodes import Ref, Step
+from robustopt.batching.ops import derivatives
 from robustopt.batching.rules import REWRITES, RULES
 
 _AUTOGRAD = {
@@ -47,6 +47,11 @@ class Tracer(Watch):
 
     def answer(self, signature: Any, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, before, given = name_of(func), len(self.steps), tensors(args, kwargs)
+        if func is torch.autograd.grad or _marks_variable(name, func, args, kwargs):
+            result = self._gradient(*args, **kwargs) if name == "grad" else self._variable(args[0])
+            result = None if name == "__set__" else result
+            self.calls.append(Call(signature, tree_map_only(Tensor, self._stand_in, result)))
+            return result
         if name in _AUTOGRAD or any(map(dispatch.is_transformed, given)):
             raise Refusal(f"uses {name}, which a trace cannot follow")
         with _Operations(self, given), dispatch.below_autograd():
@@ -66,10 +71,7 @@ class Tracer(Watch):
 
     def value(self, tensor: Tensor) -> Ref:
         """Return the value that a tensor holds now."""
-        number = self.number(tensor)
-        if number is None and id(tensor) not in self._places:
-            raise Refusal("makes a tensor outside torch's operations")
-        number = self.sources[self._places[id(tensor)].place] if number is None else number
+        number = self._first_value(tensor)
         if (latest := self._latest.get(number, number)) in self._outdated:
             raise Refusal("writes in place to memory that another tensor shares")
         return Ref(latest)
@@ -101,6 +103,35 @@ class Tracer(Watch):
         self.steps.append(Step(op, refs[0], refs[1], outputs, tracked, outcome))
         return result
 
+    def _variable(self, x: Tensor) -> Tensor:
+        old, new = self.value(x), self._new(x)
+        self._latest[self._first_value(x)], self._memory[new] = new, self._memory[old]
+        self._memory[old].append(new)
+        self.steps.append(Step(derivatives.variable, (old,), {}, (new,), True))
+        return x
+
+    def _gradient(self, outputs: Any, inputs: Any, grad_outputs: Any, **how: Any) -> Any:
+        """Note a call of autograd. The trace has no graph, so the values are zeros."""
+        if how["allow_unused"] or how["is_grads_batched"]:
+            raise Refusal("calls autograd with allow_unused or is_grads_batched")
+        with _Operations(self, outputs), dispatch.below_autograd():
+            cotangents = tensors(grad_outputs) or [torch.ones_like(output) for output in outputs]
+        args = (
+            *tree_map_only(Tensor, self.value, (outputs, inputs, cotangents)),
+            how["create_graph"],
+        )
+        made = tuple(torch.zeros_like(x) for x in inputs)
+        values = tuple(self._made(tensor, []) for tensor in made)
+        self.steps.append(Step(derivatives.gradient, args, {}, values, True))
+        return made
+
+    def _first_value(self, tensor: Tensor) -> int:
+        if (number := self.number(tensor)) is not None:
+            return number
+        if id(tensor) not in self._places:
+            raise Refusal("makes a tensor outside torch's operations")
+        return self.sources[self._places[id(tensor)].place]
+
     def _write(self, op: Any, args: Any, kwargs: Any, tracked: bool) -> Tensor:
         """Note an operation in place as its pure twin, and let the tensor mean the new value."""
         target, old = args[0], self.value(args[0])
@@ -123,7 +154,7 @@ class Tracer(Watch):
         if result.dtype != target.dtype:
             result = self.note(aten._to_copy.default, (result,), {"dtype": target.dtype}, tracked)
         self._outdated.update(sharing)
-        new = self._latest[self.number(target)] = self.value(result)  # type: ignore[index]
+        new = self._latest[self._first_value(target)] = self.value(result)
         self._memory[new] = sharing
         sharing.append(new)
         return target.copy_(result)
@@ -171,6 +202,11 @@ class _Operations(dispatch.DispatchMode):
             if op.overloadpacket not in RULES and (composite := dispatch.composite(op)):
                 return composite(*args, **kwargs)
         return self._tracer.note(op, args, kwargs, self._tracked)
+
+
+def _marks_variable(name: str, func: Any, args: Any, kwargs: Any) -> bool:
+    is_setter = name == "__set__" and func.__self__.__name__ == "requires_grad"
+    return (is_setter or name == "requires_grad_") and all([*args[1:], *kwargs.values()])
 
 
 def _reads_values(op: Any, args: Sequence[Any]) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from robustopt._torch.borrowing import scratch_buffers
-from robustopt._torch.dispatch import WithoutChance
+from robustopt._torch.dispatch import WithoutChance, is_autocast
 from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Order
-from robustopt.engine.jobs import Job, Plan
+from robustopt.engine.jobs import Job, Path, Plan
 from robustopt.engine.run import Runner
 
 _STEPS = 2
@@ -31,24 +31,26 @@ def discrepancy(runner: Runner, plan: Plan, job: Job) -> float | None:
 
     The audit leaves out the adversaries, which magnify rounding, and holds random draws constant.
     """
-    layout = plan.layout
-    assert layout is not None
     rule, each = runner.rule, len(plan.tasks) // len(runner.runs)
     steps = min(_STEPS, rule.steps_at(plan.order))
     rule = rule.replace(
         steps=steps, test_steps=None, step_weights=None, adversary=None, query_adversary=None
     )
-    runner = replace(runner, runs=runner.runs[:1], rule=rule)
+    runner = replace(runner, runs=runner.runs[:1], rule=rule, memory=None)
     updates, tasks = min(steps, plan.updates), plan.tasks[: min(2, each)]
     plan = replace(plan, tasks=tasks, runs=plan.runs[:1], updates=updates)
     job = job._replace(attack=None, both=False, each=True)
-    precision = max(torch.finfo(dtype).eps for dtype in layout.dtypes)
+    assert plan.descent is not None
+    model, device = plan.descent.module, tasks.device.type
+    dtypes = {w.dtype for w in model.parameters()} | (plan.layout.dtypes if plan.layout else set())
+    dtypes |= {torch.get_autocast_dtype(device)} if is_autocast(device) else set()
+    precision = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
     # Other devices may round float32 products to ten bits.
-    is_coarse = precision > 1e-10 and not layout.support.lowered.is_cpu
+    is_coarse = precision > 1e-10 and device != "cpu"
     tolerance = min(0.5, max(10 * precision**0.5, 0.05 * is_coarse))
     with ExitStack() as stack:
         stack.enter_context(scratch_buffers())
-        if any(graph.draws for graph in plan.graphs):
+        if plan.layout is None or any(graph.draws for graph in plan.graphs):
             stack.enter_context(WithoutChance())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         share = None
@@ -56,7 +58,7 @@ def discrepancy(runner: Runner, plan: Plan, job: Job) -> float | None:
         for task in reversed(range(len(tasks))):
             found = _summary(runner, plan, job, task)
             try:
-                looped = replace(plan, tasks=tasks[task : task + 1], layout=None)
+                looped = Plan(Path("loop", "it is the reference"), tasks[task : task + 1])
                 expected = _summary(runner, looped, job, 0)
             except NotImplementedError:  # Torch lacks a derivative that only the loop needs.
                 return None

@@ -28,7 +28,8 @@ class Compiled:
         """Return the result, whose loss only hands out known gradients in ``backward()``."""
         if plan.layout is None:
             raise ValueError(f"compile=True needs a batched learner, but {plan.path.reason}.")
-        assert isinstance(plan.tasks, Tasks)
+        if job.each or (plan.descent and plan.descent.cg_steps):
+            return list(self._runner.results(plan, job))
         if not all(criterion.is_batched(plan.tasks.is_padded) for criterion in plan.criteria):
             raise ValueError("compile=True needs a loss that runs on all tasks at once.")
         leaves, structure = tree_flatten((vars(plan.tasks), plan.runs, [*plan.found.values()]))
@@ -40,6 +41,7 @@ class Compiled:
             plan.order,
             plan.updates,
             job.both,
+            plan.descent and (plan.descent.optimizer, plan.descent.penalty),
             *plan.criteria,
             LENDER.get() is None,
         )

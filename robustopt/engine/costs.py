@@ -11,6 +11,7 @@ from robustopt._torch.dispatch import aten
 from robustopt.algorithms.descent import Order
 from robustopt.batching.layout import Layout
 from robustopt.batching.nodes import Node
+from robustopt.engine.jobs import Plan
 
 T = TypeVar("T")
 
@@ -18,6 +19,10 @@ _BYTES_A_CALL = 2**14
 """Moving this much memory takes as long as a call."""
 _BYTES_AT_ONCE = 2**19
 """A call on this much memory hides its own cost, and its operands still fit in a CPU's cache."""
+_BYTES_A_NODE = 2**13
+"""What autograd keeps for a call and its derivatives, besides their tensors."""
+_NODES_AT_ONCE = 2**12
+"""The rows of more nodes than this leave a CPU's cache."""
 
 
 def _remembered(estimate: Callable[..., T]) -> Callable[..., T]:
@@ -65,19 +70,33 @@ def why_loop_is_cheaper(
 
 @_remembered
 def chunk_size(
-    layout: Layout, updates: int, order: Order, span: bool, megabytes: float | None
+    layout: Layout, updates: int, order: Order, span: bool, megabytes: float | None, segment: int
 ) -> int:
-    """Return how many tasks to run at once."""
+    """Return how many tasks to run at once, if updates are checkpointed in segments that long."""
     support, query = layout.support, layout.query
-    passes, varying = updates if order is Order.SECOND else 0, support.size(support.rest.nodes)
-    each = (1.5 * passes + 1) * varying + (passes + 3) * _copies(layout, updates, span)
+    passes = (segment or updates) if order is Order.SECOND else 0
+    varying, copies = support.size(support.rest.nodes), _copies(layout, updates, span)
+    each = (2 * passes + 1) * varying + (passes + 3 + (segment and updates / segment)) * copies
     each += support.size(support.nodes) - varying + (query.size(query.nodes) if query else 0) + 1
     if megabytes is not None:
-        return max(1, int(1e6 * megabytes / each))
+        return int((1e6 * megabytes - passes * _BYTES_A_NODE * _calls(support.rest.nodes)) / each)
     if not support.lowered.is_cpu:
-        return max(1, int(4e9 / each))
+        return int(4e9 / each)
     budget = 128e6 + 16 * layout.itemsize * support.shared_size()
-    return max(1, min(int(budget / each), _worth_a_chunk(layout, updates, span)))
+    return min(int(budget / each), max(1, _worth_a_chunk(layout, updates, span)))
+
+
+def graphs_at_once(plan: Plan, megabytes: float | None) -> int:
+    """Return how many tasks of graphs to join."""
+    assert plan.descent is not None
+    sets = plan.tasks.support_x.values, plan.tasks.query_x.values
+    support, query = (max(graph.num_nodes for graph in graphs) for graphs in sets)
+    matrices = [weight for weight in plan.descent.module.parameters() if weight.ndim > 1]
+    each = 10 * sum(len(weight) * weight.itemsize for weight in matrices) + 1
+    each *= query + support * (3 * plan.updates if plan.order is Order.SECOND else 1)
+    if megabytes is not None or not matrices[0].is_cpu:
+        return int(1e6 * (megabytes or 4000) / each)
+    return min(int(1e9 / each), _NODES_AT_ONCE // max(support, query))
 
 
 def _worth_a_chunk(layout: Layout, updates: int, span: bool) -> int:

@@ -7,16 +7,16 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from robustopt.adversaries import Adversary
-from robustopt.algorithms.descent import Order
+from robustopt.algorithms.descent import Descent, Order
 from robustopt.batching.graph import Graph
 from robustopt.batching.layout import Layout
 from robustopt.batching.losses import Criterion
 from robustopt.learners.stacked import Run
 from robustopt.objectives import Loss
 from robustopt.rule import Rule
-from robustopt.tasks import AnyTasks
+from robustopt.tasks import Tasks
 
-Kind = Literal["loop", "stacked", "span"]
+Kind = Literal["loop", "stacked", "span", "joined"]
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,11 @@ class Plan:
         criteria: The loss on the support set, and that on the queries if it is needed.
         runs: The priors.
         found: The other tensors that each graph and criterion reads.
+        descent: The inner update of the first run.
     """
 
     path: Path
-    tasks: AnyTasks
+    tasks: Tasks
     places: Tensor | None = None
     layout: Layout | None = None
     order: Order = Order.NONE
@@ -85,6 +86,7 @@ class Plan:
     criteria: Sequence[Criterion] = ()
     runs: Sequence[Run] = ()
     found: dict[Any, Any] = field(default_factory=dict)
+    descent: Descent | None = None
 
     @property
     def graphs(self) -> list[Graph]:

@@ -1,5 +1,7 @@
 """Carries out plans: adapts to each task, and then does a job on its queries."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,21 +10,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from robustopt._torch.dispatch import is_autocast
-from robustopt._torch.trees import tree_leaves, tree_map, tree_map_only
 from robustopt.adversaries import Adversary
-from robustopt.batching.guards import PLAIN
+from robustopt.algorithms.descent import Descent, Order
 from robustopt.engine.chunking import chunks
-from robustopt.engine.costs import chunk_size
+from robustopt.engine.costs import chunk_size, graphs_at_once
 from robustopt.engine.jobs import Job, Plan
+from robustopt.engine.outputs import only_tensors, placed, without_padding
 from robustopt.engine.wrapped import Wrapped
+from robustopt.joining.learner import JoinedCopy
+from robustopt.joining.union import Union
+from robustopt.learner import Learner
+from robustopt.learners.loop import unscored
 from robustopt.learners.span import SpanLearner
 from robustopt.learners.stacked import StackedLearner
-from robustopt.objectives import Loss, Objective
-from robustopt.rule import Learner, Rule, attacked
-from robustopt.tasks import AnyTasks, Inputs, Tasks, joined, plain, unbound
+from robustopt.objectives import Loss, Objective, batch_objective, posed
+from robustopt.rule import Rule, attacked
+from robustopt.tasks import Inputs, Scored, Tasks, repeating, unbound
 
 
 class Result(NamedTuple):
@@ -47,66 +52,98 @@ class Runner:
 
     def results(self, plan: Plan, job: Job) -> Iterator[Result]:
         """Yield the job's result for each chunk of the plan's tasks, in their order."""
-        return self._loop(plan.tasks, job) if plan.layout is None else self._batched(plan, job)
+        if plan.path.kind == "loop":
+            return self._loop(plan.tasks, job)
+        return self._joined(plan, job) if plan.layout is None else self._stacked(plan, job)
 
-    def assembled(self, tasks: AnyTasks, plans: list[Plan], parts: list[Any]) -> Any:
-        """Join the plans' outputs as ``[tasks, queries, ...]``, in the order of the tasks."""
-        if strange := [x for x in tree_leaves(parts[0]) if not isinstance(x, (Tensor, *PLAIN))]:
-            raise TypeError(
-                f"The model returns a {type(strange[0]).__name__}, which cannot be stacked over "
-                "tasks. Let it return tensors, or tuples or mappings of them."
-            )
-        if not isinstance(tasks, Tasks):
-            return tree_map(_padded, *parts)
-        if plans[0].places is None:
-            return joined(parts)
-        rows, ordered = (task for part in parts for task in unbound(part, None)), {}
-        for plan in plans:
-            assert isinstance(plan.tasks, Tasks) and plan.places is not None
-            mask = tasks.query_mask if plan.tasks.query_mask is None else None
-            for place in plan.places.tolist():
-                ordered[place] = _placed(next(rows), None if mask is None else mask[place, None])
-        return joined([ordered[place] for place in range(len(tasks))])
-
-    def _loop(self, tasks: AnyTasks, job: Job) -> Iterator[Result]:
-        each, mask = len(tasks) // len(self.runs), getattr(tasks, "query_mask", None)
-        for index, task in enumerate(tasks):
-            run, (support_x, support_y, x, y) = self.runs[index // each], map(plain, task)
-            learner, support = run.open(job.order, self.rule), Objective(self.loss, support_y)
+    def _loop(self, tasks: Tasks, job: Job) -> Iterator[Result]:
+        each, mask = len(tasks) // len(self.runs), tasks.query_mask
+        for index, (support_x, support_y, x, y) in enumerate(tasks):
+            run = self.runs[index // each]
+            learner = run.open(job.order, self.rule)
+            if self.memory is not None and learner.descent is not None and not run.has_hooks():
+                learner.segment = self._segment(learner.descent, learner.order)
+                learner.kernels = partial(run.kernels, copy.copy(learner))
+            support_x, loss = posed(self.loss, support_x, support_y)
             with run.kernels(learner):
-                self.rule.adapt(learner, support_x, support, self._on_queries(job))
-            query = Objective(job.loss or self.loss, y)
-            with run.kernels():
-                loss, outputs = self._result(learner, lambda x=x: x, query, job)
-            losses = None if loss is None else loss[None]
-            yield Result(losses, _placed(outputs, None if mask is None else mask[index, None]))
+                self.rule.adapt(
+                    learner, support_x, Objective(loss, support_y), self._on_queries(job)
+                )
+            scored, loss = posed(job.loss or self.loss, x, y)
+            with run.kernels(learner if isinstance(scored, Scored) else None):
+                loss, outputs = self._result(learner, lambda x=scored: x, Objective(loss, y), job)
+            yield Result(loss, placed(outputs, None if mask is None else mask[index, None]))
 
-    def _batched(self, plan: Plan, job: Job) -> Iterator[Result]:
+    def _stacked(self, plan: Plan, job: Job) -> Iterator[Result]:
         layout, span = plan.layout, plan.path.kind == "span"
-        assert layout is not None and isinstance(plan.tasks, Tasks)
-        most = chunk_size(layout, plan.updates, plan.order, span, self.memory)
+        assert layout is not None and plan.descent is not None
+        order = Order.FIRST if plan.descent.cg_steps else plan.order
+        size = partial(chunk_size, layout, plan.updates, order, span, self.memory)
+        segment, most = self._segment(plan.descent, plan.order), size(0)
+        # Segments cost a second forward pass, which a chunk of twice the tasks repays.
+        fewer = size(segment * plan.updates // max(self.rule.steps, 1)) if segment else 0
+        if 2 * most < min(fewer, len(plan.tasks) + 1) or most < 1:
+            most = fewer
+        else:
+            segment = 0
         device = plan.tasks.device.type
-        for runs, tasks in chunks(len(plan.runs), plan.tasks, most):
+        for runs, tasks in chunks(len(plan.runs), plan.tasks, max(most, 1)):
             # A trace holds the casts that autocast made.
             with torch.autocast(device, enabled=False) if is_autocast(device) else nullcontext():
                 build = SpanLearner if span else StackedLearner
                 learner = build(layout, plan.runs[runs], plan.found, len(tasks), plan.order)
-                learner.is_solved = not plan.updates
+                learner.is_solved, learner.descent = not plan.updates, plan.descent
+                learner.segment = segment
                 result = self._chunk(learner, plan, tasks, job)
             yield result
 
     def _chunk(self, learner: StackedLearner, plan: Plan, tasks: Tasks, job: Job) -> Result:
         sets = (tasks.support_y, tasks.support_mask), (tasks.query_y, tasks.query_mask)
         objectives = [c.bind(plan.found[c], *s) for c, s in zip(plan.criteria, sets, strict=False)]
-        support = learner.support(_without_padding(tasks.support_x, tasks.support_mask))
+        x, mask = posed(self.loss, tasks.support_x, tasks.support_y)[0], tasks.support_mask
+        support = learner.support(repeating(x, mask), mask)
         self.rule.adapt(learner, support, objectives[0], self._on_queries(job))
         x, mask = tasks.query_x, tasks.query_mask
+        x = x if job.outputs else posed(job.loss or self.loss, x, tasks.query_y)[0]
         queries = partial(
-            learner.query, _without_padding(x, mask), self._on_queries(job) is not None
+            learner.query, repeating(x, mask), mask, self._on_queries(job) is not None
         )
         loss, outputs = self._result(learner, queries, objectives[-1], job)
         learner.write_buffers()
-        return Result(loss, _without_padding(outputs, mask))
+        return Result(loss, without_padding(outputs, mask))
+
+    def _joined(self, plan: Plan, job: Job) -> Iterator[Result]:
+        run = self.runs[0]
+        for _, tasks in chunks(1, plan.tasks, max(1, graphs_at_once(plan, self.memory))):
+            try:
+                result = self._union(plan, tasks, job)
+            except (TypeError, AttributeError, RuntimeError, ValueError, LookupError) as error:
+                # Only running the model shows whether it can be joined. If the fault is not one of
+                # joining, the loop raises it again.
+                yield from self._loop(tasks, job)
+                run.traces.unjoinable = str(error)
+            else:
+                yield result
+
+    def _union(self, plan: Plan, tasks: Tasks, job: Job) -> Result:
+        assert plan.descent is not None
+        sets = (tasks.support_y, tasks.support_mask), (tasks.query_y, tasks.query_mask)
+        support, query = map(Union.of, (tasks.support_x, tasks.query_x), *zip(*sets, strict=True))
+        learner = JoinedCopy(plan.descent, job.order, self.rule.site, support)
+        if learner.order is Order.NONE:
+            learner.release()
+        with self.runs[0].kernels(learner):
+            objective = batch_objective(self.loss, *sets[0])
+            self.rule.adapt(learner, support.data, objective, self._on_queries(job))
+        learner.union, objective = query, batch_objective(job.loss or self.loss, *sets[1])
+        loss, outputs = self._result(learner, lambda: query.data, objective, job)
+        learner.write_buffers()
+        return Result(loss, without_padding(outputs, tasks.query_mask))
+
+    def _segment(self, descent: Descent, order: Order) -> int:
+        """Return the length of segment that needs the least memory, or 0 if none would save any."""
+        is_unrolled = order is Order.SECOND and not (descent.cg_steps or self.rule.step_weights)
+        return math.isqrt(self.rule.steps) if is_unrolled and self.rule.steps >= 16 else 0
 
     def _on_queries(self, job: Job) -> Adversary | None:
         return job.on_queries(self.rule, self.runs[0].objective)
@@ -127,10 +164,12 @@ class Runner:
             if job.attack is not None:
                 with learner.scratch_buffers():
                     x = attacked(job.attack, learner, x, objective)
-            outputs = learner(x)
+            outputs = learner(unscored(x) if job.outputs else x)
             loss = None if job.outputs else objective.each(outputs)
         wanted = job.outputs or job.both
-        return Result(loss, tree_map_only(Tensor, Tensor.detach, outputs) if wanted else None)
+        losses = loss if loss is None or learner.task_axes else loss[None]
+        losses = losses if losses is None or job.order is not Order.NONE else losses.detach()
+        return Result(losses, only_tensors(outputs) if wanted else None)
 
 
 def _own_objective(objective: Callable[..., Tensor], learner: Learner, each: bool) -> Tensor:
@@ -142,31 +181,3 @@ def _own_objective(objective: Callable[..., Tensor], learner: Learner, each: boo
         return torch.stack([objective(*task) for task in unbound(ends, None)])
     tasks = len(ends[0][0])
     return (objective(*ends) / tasks).expand(tasks)
-
-
-def _without_padding(x: Inputs, mask: Tensor | None) -> Inputs:
-    """Zero the padding, so that it sets no scale and spreads no NaN."""
-    if mask is None:
-        return x
-    return tree_map_only(
-        Tensor, lambda t: t.masked_fill(~mask.view(*mask.shape, *[1] * (t.ndim - 2)), 0), x
-    )
-
-
-def _padded(*leaves: Any) -> Any:
-    if not isinstance(leaves[0], Tensor):
-        return leaves[0]
-    if leaves[0].ndim == 1:
-        return torch.cat(leaves)
-    return pad_sequence([leaf[0] for leaf in leaves], batch_first=True)
-
-
-def _placed(outputs: Any, mask: Tensor | None) -> Any:
-    """Make a batch of one task's outputs, with zeros where the mask has no sample."""
-
-    def place(tensor: Tensor) -> Tensor:
-        if mask is None or not tensor.ndim:
-            return tensor[None]
-        return tensor.new_zeros(*mask.shape, *tensor.shape[1:]).index_put_((mask,), tensor)
-
-    return tree_map_only(Tensor, place, outputs)

@@ -1,7 +1,8 @@
 """The copy of a learner that the user's own loop adapts to one task."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor, nn
 
 from robustopt._torch.borrowing import LENDER
 from robustopt._torch.exporting import standalone
-from robustopt._torch.trees import tree_map_only
+from robustopt._torch.trees import tree_map
 from robustopt.algorithms.descent import Order
 from robustopt.algorithms.reptile import Reptile
 from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
-from robustopt.objectives import Loss, Objective
+from robustopt.objectives import Loss, ModelLoss, Objective, posed
 from robustopt.rule import Rule
-from robustopt.tasks import Inputs, plain
+from robustopt.tasks import Inputs, Ragged, is_graph, plain
 
 
 class TaskLearner:
@@ -58,7 +59,8 @@ class TaskLearner:
             if not tracked:
                 learner.release()
                 x, y = usable((x, y))
-            self._rule.adapt(learner, x, Objective(self._loss, y), self._rule.query_adversary)
+            x, loss = posed(self._loss, x, y)
+            self._rule.adapt(learner, x, Objective(loss, y), self._rule.query_adversary)
         self._is_adapted = True
         return self
 
@@ -67,7 +69,9 @@ class TaskLearner:
 
         learn2learn's ``allow_unused`` and ``allow_nograd`` are accepted, and always hold.
         """
-        if self._rule.adversary is not None or self._rule.reads_weights:
+        descent = self.opened(None).descent
+        needs_samples = self._rule.adversary is not None or self._rule.reads_weights
+        if needs_samples or (descent and descent.penalty):
             raise TypeError(
                 "A loss alone leaves the adversary no samples to attack. Replace the inner loop "
                 "with learner.adapt_to(support_x, support_y), which takes all the steps."
@@ -97,7 +101,7 @@ class TaskLearner:
             loss = objective(*learner.ends())
             with learner.scratch_buffers():
                 outputs = learner(x) if return_outputs else None
-        elif y is None:
+        elif y is None and not isinstance(self._loss, ModelLoss):
             raise TypeError("meta_loss needs the query inputs and targets.")
         else:
             tracked = torch.is_grad_enabled()
@@ -107,7 +111,13 @@ class TaskLearner:
                 self._wrapped.kernels(),
             ):
                 x, y = usable((x, plain(y)))
-                loss, outputs = self._rule.query_loss(learner, x, Objective(self._loss, y))
+                scored, of_outputs = posed(self._loss, x, y)
+                with inner_gradients() if scored is not x else nullcontext():
+                    loss, outputs = self._rule.query_loss(learner, scored, Objective(of_outputs, y))
+                if scored is not x:
+                    with learner.scratch_buffers():
+                        outputs = learner(x) if return_outputs else None
+                    loss = loss if tracked else loss.detach()
         prior = self._wrapped.learner
         if (
             isinstance(prior, Reptile)
@@ -119,7 +129,11 @@ class TaskLearner:
         return (loss, outputs) if return_outputs else loss
 
     def export(self) -> nn.Module:
-        """Return the adapted model as an ordinary module of its own, in the mode that it is in."""
+        """Return the adapted model as an ordinary module of its own, in the mode that it is in.
+
+        It shares the frozen weights with the prior, so deep-copy it before you change those in
+        place, as peft's ``merge_and_unload`` does.
+        """
         if self.module is None:
             raise TypeError("export() needs a learner that is, or holds, an nn.Module.")
         return standalone(self.module)
@@ -163,4 +177,12 @@ def inner_gradients() -> Iterator[None]:
 
 def usable(values: Any) -> Any:
     """Copy the tensors that were made in inference mode, which autograd may not keep."""
-    return tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, values)
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, Ragged):
+            return Ragged(usable(leaf.values))
+        if is_graph(leaf):
+            return copy.copy(leaf).apply(own)
+        return leaf.clone() if isinstance(leaf, Tensor) and leaf.is_inference() else leaf
+
+    return tree_map(own, values)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robustopt._torch.cloning import rebind
 from robustopt._torch.kernels import Kernels
+from robustopt._torch.modules import has_hooks
 from robustopt.algorithms.descent import FIRST_ORDER_PASS, Order
 from robustopt.batching.cache import TraceCache
 from robustopt.extension.discovery import registry
@@ -69,6 +70,9 @@ class Wrapped:
         finally:
             for layer, mode in modes.items():
                 layer.training = mode
+
+    def has_hooks(self) -> bool:
+        return self.module is not None and any(map(has_hooks, self.module.modules()))
 
     def kernels(self, adapting: LoopLearner | None = None) -> AbstractContextManager[None]:
         """Return the context of a pass. That of an adapting copy may be differentiated twice."""

@@ -27,7 +27,7 @@ from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_u
 from robustopt.experiments.report import Report
 from robustopt.experiments.training import meta_train
 from robustopt.sharpness import SharpnessMetaOptimizer
-from robustopt.tasks import Tasks
+from robustopt.tasks import Tasks, as_batch
 
 _SPLITS, _MODELS, _TRAIN, _VALIDATION, _TEST, _NOISE, _HELD_OUT = range(7)
 """The independent random streams of an experiment."""
@@ -80,7 +80,8 @@ def compare(
         inputs = backbone.prepare(data)
     inputs = inputs.to(device) if isinstance(inputs, Tensor) else inputs
     experiment = _Experiment(backbone, inputs, splits, seed, device)
-    chosen = {**experiment.headline(), **(measures or {})}
+    first = experiment.headline(next(iter(methods.values())))
+    chosen = {**first, **(measures or {})}
     report = Report()
     for name, method in methods.items():
         folder = None if output is None else folder_of(output, name)
@@ -96,7 +97,7 @@ def compare(
         report.learners[name] = [adapter.learner for adapter in adapters]
         report.history[name] = history
         report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
-    if "accuracy" in experiment.headline():
+    if "accuracy" in first:
         report.baselines = {
             n: s for n, s in experiment.baselines(episodes).items() if n not in methods
         }
@@ -116,8 +117,12 @@ class _Experiment:
     device: torch.device | str
     buffers: dict[Any, Tensor] = field(default_factory=dict)
 
-    def headline(self) -> dict[str, Measure]:
-        return headline(self._draw(self.splits[0].train, 1, _TRAIN))
+    def headline(self, method: Method) -> dict[str, Measure]:
+        split = self.splits[0]
+        adapter = AdversarialAdapter(
+            self._learner(method, 0), split.loss, adversary=None, path="loop"
+        )
+        return headline(adapter, self._ready(self._draw(split.train, 1, _TRAIN)))
 
     def operations(self, method: Method) -> float:
         """Estimate the multiplications in one pass over one split's batch of tasks."""
@@ -161,9 +166,10 @@ class _Experiment:
             # They are built late, because a resumed run brings its own settings.
             return [AdversarialAdapter(run, loss, **together.settings) for run in runs]
 
+        ((name, measure),) = self.headline(method).items()
+        measure, sign = (method.selection, 1) if method.selection else (measure, _SIGNS[name])
+
         def validate() -> Sequence[float]:
-            ((name, measure),) = self.headline().items()
-            measure, sign = (method.selection, 1) if method.selection else (measure, _SIGNS[name])
             scores = self.score(adapters(), _VALIDATION, training.validation_tasks, measure)
             return list(sign * scores.mean(axis=1))
 
@@ -227,7 +233,7 @@ class _Experiment:
             return method.learner(model).to(self.device)
 
     def _draw(self, source: Source, count: int, *keys: int) -> Tasks:
-        return suited(source, self.inputs)(count, _stream(self.seed, *keys))
+        return as_batch(suited(source, self.inputs)(count, _stream(self.seed, *keys)))
 
     def _ready(self, tasks: Tasks) -> Tasks:
         if isinstance(self.inputs, Tensor):

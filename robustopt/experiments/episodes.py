@@ -1,5 +1,6 @@
 """N-way K-shot episodes from labelled tensors, or from any torch ``Dataset``."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,13 +11,14 @@ import torch
 from numpy.random import Generator
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from robustopt._torch.trees import tensors, tree_map_only
+from robustopt._torch.trees import tensors, tree_map, tree_map_only
 from robustopt.experiments.class_splits import ClassSplit, class_splits
 from robustopt.experiments.parts import Source, Split
 from robustopt.extension.settings import Settings
-from robustopt.tasks import Tasks
+from robustopt.tasks import Tasks, batched, is_graph, plain
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Episodes(Settings):
 
     The data is a pair ``(x, y)``, an object with those attributes, or a ``Dataset`` of such pairs.
     ``x`` may be a tuple or a mapping of tensors, and the labels may be numbers or text.
+    It may also be a list of graphs, or of sequences of unequal length, which each task pads with
+    zeros. Graphs that hold their label in ``y`` need no pair.
 
     Attributes:
         ways: Classes in an episode.
@@ -166,12 +170,18 @@ class _Draws:
 
 
 def _items(data: Any) -> Items:
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and _holds_graphs(data):
+        data = data, [graph.y.item() for graph in data]
     if isinstance(data, TensorDataset):
         *inputs, y = data.tensors
         data = inputs[0] if len(inputs) == 1 else tuple(inputs), y
     elif hasattr(data, "x") and hasattr(data, "y"):
         data = data.x, data.y
-    if isinstance(data, tuple) and len(data) == 2:
+    if isinstance(data, tuple) and len(data) == 2 and _is_listed(data[0]):
+        if len(data[0]) != len(labels := data[1]):
+            raise ValueError(f"x must have an item for each of the {len(labels)} labels.")
+        fetch = partial(_loaded, data[0].__getitem__)
+    elif isinstance(data, tuple) and len(data) == 2:
         x = dict(data[0]) if isinstance(data[0], Mapping) else data[0]
         x, labels = tree_map_only(np.ndarray, torch.as_tensor, x), data[1]
         if not tensors(x) or {len(part) for part in tensors(x)} != {len(labels)}:
@@ -180,7 +190,7 @@ def _items(data: Any) -> Items:
     elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset | Mapping):
         listed = getattr(data, "target_transform", 0) is None and hasattr(data, "targets")
         labels = data.targets if listed else [data[index][-1] for index in range(len(data))]
-        fetch = partial(_loaded, data)
+        fetch = partial(_loaded, partial(_inputs, data))
     else:
         raise TypeError(f"Give (x, y) or an indexed Dataset of pairs, not a {type(data).__name__}.")
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
@@ -195,10 +205,32 @@ def _rows(x: Any, index: Tensor) -> Any:
     return tree_map_only(Tensor, lambda part: part[index], x)
 
 
-def _loaded(dataset: Any, index: Tensor) -> Any:
-    rows = [dataset[position][:-1] for position in index.flatten().tolist()]
-    batch = default_collate(
-        [[dict(x) if isinstance(x, Mapping) else x for x in row] for row in rows]
-    )
-    x = tree_map_only(Tensor, lambda part: part.unflatten(0, index.shape), batch)
-    return x[0] if len(x) == 1 else tuple(x)
+def _holds_graphs(data: Any) -> bool:
+    is_indexed = not (is_graph(data) or isinstance(data, Mapping | IterableDataset))
+    return is_indexed and len(data) > 2 and is_graph(data[0])
+
+
+def _is_listed(x: Any) -> bool:
+    return isinstance(x, list) or _holds_graphs(x)
+
+
+def _inputs(dataset: Any, position: int) -> Any:
+    *inputs, _ = dataset[position]
+    return inputs[0] if len(inputs) == 1 else tuple(inputs)
+
+
+def _loaded(item: Callable[[int], Any], index: Tensor) -> Any:
+    tasks = ([plain(item(position)) for position in task] for task in index.tolist())
+    return batched([tree_map(_collated, *samples, is_leaf=_is_numbers) for samples in tasks])
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, int | float) for each in value)
+
+
+def _collated(*samples: Any) -> Any:
+    if is_graph(samples[0]):
+        return sys.modules["torch_geometric.data"].Batch.from_data_list(samples)
+    if np.ndim(samples[0]):
+        return pad_sequence([torch.as_tensor(sample) for sample in samples], batch_first=True)
+    return default_collate(list(samples))

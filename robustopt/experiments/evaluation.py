@@ -9,14 +9,14 @@ from robustopt._torch.borrowing import seeded
 from robustopt.adapter import AdversarialAdapter
 from robustopt.experiments.measures import Measure, accuracy, query_loss
 from robustopt.experiments.report import Report
-from robustopt.tasks import Tasks, main_tensor
+from robustopt.tasks import AnyTasks, Tasks, as_batch, main_tensor
 
 _TASKS_AT_ONCE = 50
 
 
 def evaluate(
     adapters: Mapping[str, AdversarialAdapter],
-    tasks: Tasks,
+    tasks: AnyTasks,
     measures: Mapping[str, Measure] | None = None,
     *,
     seed: int = 0,
@@ -25,25 +25,26 @@ def evaluate(
 
     Args:
         adapters: The rows, by name. The first is the baseline of the paired gains.
-        tasks: The test tasks.
-        measures: What to report besides accuracy, such as `robustness_measures`.
+        tasks: The test tasks, as a batch or a list.
+        measures: What to report besides accuracy, or besides the loss where that is not known,
+            such as `robustness_measures`. One that applies to no task is left out.
         seed: Decides the random starts of attacks.
     """
-    report, chosen = Report(), {**headline(tasks), **(measures or {})}
+    report, tasks = Report(), as_batch(tasks)
+    chosen = {**headline(next(iter(adapters.values())), tasks), **(measures or {})}
     for name, adapter in adapters.items():
-        report.scores[name] = {
-            key: score(adapter, tasks, measure, seed)[None] for key, measure in chosen.items()
-        }
+        scores = {key: score(adapter, tasks, each, seed)[None] for key, each in chosen.items()}
+        report.scores[name] = {key: s for key, s in scores.items() if not np.isnan(s).all()}
     return report
 
 
-def headline(tasks: Tasks) -> dict[str, Measure]:
-    """Return accuracy, or the loss if the targets are real numbers."""
-    return (
-        {"loss": query_loss}
-        if main_tensor(tasks.query_y).is_floating_point()
-        else {"accuracy": accuracy}
-    )
+def headline(adapter: AdversarialAdapter, tasks: Tasks) -> dict[str, Measure]:
+    """Return accuracy, or the loss if the targets are real numbers or no accuracy is known."""
+    y = next(iter(tasks)).query_y
+    is_labelled = y is not None and not main_tensor(y).is_floating_point()
+    if is_labelled and not np.isnan(score(adapter, tasks[:1], accuracy, 0)).all():
+        return {"accuracy": accuracy}
+    return {"loss": query_loss}
 
 
 def score(

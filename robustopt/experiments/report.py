@@ -79,26 +79,27 @@ class Report:
         if not (complete and 1 < len(measures) <= _SIDE_BY_SIDE):
             return "\n\n".join([*(_aligned(self._rows(name)) for name in measures), note])
         columns = [self._rows(name) for name in measures]
-        rows = [("method", *measures)] + [
-            (cells[0][0], *(f"{mean} ({gain})" if gain else mean for _, mean, gain, _ in cells))
-            for cells in list(zip_longest(*columns, fillvalue=("",) * 4))[1:]
-        ]
+        rows = [("method", measures[0], "worst tenth", *measures[1:])]
+        for cells in list(zip_longest(*columns, fillvalue=("",) * 5))[1:]:
+            first, *others = (f"{mean} ({gain})" if gain else mean for _, mean, _, gain, _ in cells)
+            rows.append((cells[0][0], first, cells[0][2], *others))
         note += f" Brackets hold the gain over {baseline}."
         return "\n\n".join(filter(None, [_aligned(rows), note, self._conclusion()]))
 
     def _rows(self, measure: str) -> list[tuple[str, ...]]:
+        is_headline = measure == self.measures[0]
         methods = [method for method, scores in self.scores.items() if measure in scores]
-        methods += self.baselines if measure == self.measures[0] else []
+        methods += self.baselines if is_headline else []
         found = {method: self._summary(method, measure, "mean") for method in methods}
         digits = 2 if max(abs(each["mean"]) for each in found.values()) > 5 else 4
-        rows: list[tuple[str, ...]] = [
-            ("method", measure, f"gain over {methods[0]}", "range over splits")
-        ]
+        titles = "worst tenth" * is_headline, f"gain over {methods[0]}", "range over splits"
+        rows: list[tuple[str, ...]] = [("method", measure, *titles)]
         for method, each in found.items():
             gain = _cell(each["gain"], each["gain_ci95"], f"+.{digits}f")
             spread = "{1:.{0}f} to {2:.{0}f}".format(digits - 1, *each["range"])
             mean = _cell(each["mean"], each["ci95"], f".{digits}f")
-            rows.append((method, mean, "" if method == methods[0] else gain, spread))
+            worst = f"{each['worst_tenth']:.{digits - 1}f}" if is_headline else ""
+            rows.append((method, mean, worst, "" if method == methods[0] else gain, spread))
         return rows
 
     def _conclusion(self) -> str:
@@ -120,7 +121,11 @@ class Report:
         gain, gain_half = interval(scores - first)
         means = _samples(scores) if len(scores) > 1 else [mean]
         spread = [float(min(means)), float(max(means))]
-        return {key: mean, "ci95": half, "gain": gain, "gain_ci95": gain_half, "range": spread}
+        summary = {key: mean, "ci95": half, "gain": gain, "gain_ci95": gain_half, "range": spread}
+        if measure == self.measures[0]:
+            ranked = np.sort(scores[~np.isnan(scores)])[:: -1 if measure == "loss" else 1]
+            summary["worst_tenth"] = float(ranked[: -(-len(ranked) // 10)].mean())
+        return summary
 
 
 def _samples(scores: ArrayLike) -> np.ndarray:
@@ -133,5 +138,5 @@ def _cell(mean: float, half: float | None, form: str) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) + 3 * any(column) for column in zip(*rows, strict=True)]
     return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -20,10 +20,11 @@ from robustopt.adapter import AdversarialAdapter
 from robustopt.algorithms.runs import Runs
 from robustopt.experiments import checkpoint
 from robustopt.experiments.files import atomic_write
+from robustopt.experiments.measures import query_loss
 from robustopt.extension.settings import Settings
-from robustopt.objectives import BatchObjective
+from robustopt.objectives import BatchObjective, ModelLoss
 from robustopt.sharpness import SharpnessMetaOptimizer
-from robustopt.tasks import Tasks
+from robustopt.tasks import AnyTasks, Tasks, as_batch
 
 M = TypeVar("M", bound=torch.nn.Module)
 _COLUMNS = ("step", "loss", "validation", "radius")
@@ -55,10 +56,10 @@ class Training(Settings):
 def meta_train(
     adapter: AdversarialAdapter,
     optimizer: SharpnessMetaOptimizer,
-    draw: Callable[[int], Tasks],
+    draw: Callable[[int], AnyTasks],
     *,
     steps: int,
-    held_out: Callable[[int], Tasks] | None = None,
+    held_out: Callable[[int], AnyTasks] | None = None,
     validate: Callable[[], Sequence[float]] | None = None,
     validate_every: int = 25,
     output: Path | str | None = None,
@@ -126,7 +127,7 @@ class _Trainer:
         self,
         adapter: AdversarialAdapter,
         optimizer: SharpnessMetaOptimizer,
-        held_out: Callable[[int], Tasks] | None,
+        held_out: Callable[[int], AnyTasks] | None,
         validate: Callable[[], Sequence[float]] | None,
     ) -> None:
         self.adapter, self.optimizer = adapter, optimizer
@@ -142,25 +143,31 @@ class _Trainer:
     def step(self) -> int:
         return self.history[-1]["step"]
 
-    def update(self, step: int, draw: Callable[[int], Tasks], is_last: bool) -> None:
+    def update(self, step: int, draw: Callable[[int], AnyTasks], is_last: bool) -> None:
         optimizer, chosen = self.optimizer, self.optimizer.settings
         steers = chosen["probability"] != 0 and None in (chosen["radius"], chosen["probability"])
         # The held-out loss comes first, at the same weights as the training loss.
         observes = self.held_out is not None and steers and step % _OBSERVE_EVERY == 1
         unseen = self._query_losses(self.held_out(step)) if self.held_out and observes else None
-        tasks = draw(step)
+        tasks = as_batch(draw(step))
         keeps = self._averages_to_keep(tasks) if is_last else []
         if self.validate is None:  # What an earlier last step kept is out of date.
             self.best = [(-math.inf, None)] * len(self.runs)
         self._radii.append(optimizer.radius * optimizer.probability)
-        if unseen is None:
-            loss = optimizer.step(lambda: self.adapter.backward(tasks))
-        else:
+        # The update's own outputs give the training loss, where they are all that it needs.
+        is_read = isinstance(self.adapter.loss, ModelLoss) or tasks.is_ragged
+        seen = self._query_losses(tasks) if observes and is_read else None
+        if observes and seen is None:
             loss, outputs = optimizer.step(
                 lambda: self.adapter.backward(tasks, return_outputs=True)
             )
-            pair = self._query_losses(tasks, outputs), unseen
-            optimizer.observe(*(each if optimizer.per_group else each.mean() for each in pair))
+            seen = self._by_run(
+                BatchObjective(self.adapter.loss, tasks.query_y, tasks.query_mask).each(outputs)
+            )
+        else:
+            loss = optimizer.step(lambda: self.adapter.backward(tasks))
+        if seen is not None and unseen is not None:
+            optimizer.observe(*(x if optimizer.per_group else x.mean() for x in (seen, unseen)))
         self._losses.append(loss)
         if keeps:
             with optimizer.averaged():
@@ -216,12 +223,11 @@ class _Trainer:
             excess = self._query_losses(fresh) - live - _TOLERANCE * live.abs()
         return (average_numbers(excess, excess.device) <= 0).nonzero().flatten().tolist()
 
-    def _query_losses(self, tasks: Tasks, outputs: Any = None) -> Tensor:
-        """Return each run's mean loss on the clean queries."""
-        objective = BatchObjective(self.adapter.loss, tasks.query_y, tasks.query_mask)
-        with torch.no_grad():
-            losses = objective.each(self.adapter.predict(tasks) if outputs is None else outputs)
-        return losses.view(len(self.runs), -1).mean(1)
+    def _query_losses(self, tasks: AnyTasks) -> Tensor:
+        return self._by_run(query_loss(self.adapter, tasks))
+
+    def _by_run(self, losses: Tensor) -> Tensor:
+        return losses.detach().view(len(self.runs), -1).mean(1)
 
 
 def load_best(folder: Path | str, learner: M, split: int = 0) -> M:

@@ -13,9 +13,11 @@ from robustopt._torch.borrowing import scratch_buffers
 from robustopt._torch.cloning import Slots, clone_module, copy_buffers, snapshot
 from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Descent, Order, at_step, descend, release
+from robustopt.learner import Change, Learner
 from robustopt.objectives import Objective
-from robustopt.rule import Change, Learner, Rule, Site
-from robustopt.tasks import Inputs, call
+from robustopt.rule import Rule
+from robustopt.site import Site
+from robustopt.tasks import Inputs, Scored, call
 
 Update = Callable[[Any, Tensor, Order], None]
 """``update(clone, loss, order)`` takes one inner step on a learner's own clone.
@@ -47,6 +49,7 @@ class LoopLearner(Learner):
     on_sound: Callable[[], None] | None = None
     allowed: Order
     originals: dict[str, Tensor]
+    _is_stock = False
     _given: Any = None
     _outputs: Any = None
     twin: Any
@@ -55,12 +58,13 @@ class LoopLearner(Learner):
 
     def __call__(self, x: Inputs) -> Any:
         if not isinstance(x, _AtLayer):
-            outputs = self.run(lambda twin: call(twin, x))
+            is_direct = self._is_stock and not isinstance(x, Scored)
+            outputs = call(self.twin, x) if is_direct else self.run(lambda twin: call(twin, x))
             self._outputs = outputs if self.on_sound else None
             return outputs
         if self.module is None:
             raise TypeError("attack_layer needs a learner that is, or holds, an nn.Module.")
-        layer = self.module.get_submodule(self.site.layer or "")
+        layer = self.module.get_submodule(self.site.at(x.x).layer or "")
         with layer.register_forward_hook(lambda _layer, _inputs, output: x.change(output)):
             return self(x.x)
 
@@ -110,21 +114,21 @@ class LoopLearner(Learner):
             twin.module = module
 
     def at_site(self, x: Inputs) -> Tensor:
-        if self.site.layer is None:
-            return self.site.read(x)
+        if (site := self.site.at(x)).layer is None:
+            return site.read(x)
         seen: list[Any] = []
         with torch.no_grad():
             self(_AtLayer(x, lambda y: seen.append(y.clone() if isinstance(y, Tensor) else y)))
         if len(seen) != 1 or not isinstance(seen[0], Tensor):
             raise ValueError(
-                f"attack_layer={self.site.layer!r} must run once in a pass and return one tensor; "
+                f"attack_layer={site.layer!r} must run once in a pass and return one tensor; "
                 f"it returned {[type(output).__name__ for output in seen]}."
             )
         return seen[0]
 
     def altered(self, x: Inputs, change: Change) -> Inputs:
-        if self.site.layer is None:
-            return self.site.write(x, change(self.site.read(x)))
+        if (site := self.site.at(x)).layer is None:
+            return site.write(x, change(site.read(x)))
         return _AtLayer(x, change)
 
     def site_gradient(self, x: Inputs, value: Tensor, objective: Objective) -> Tensor:
@@ -160,14 +164,19 @@ class DescentCopy(LoopLearner):
 
     def __init__(self, descent: Descent, order: Order, site: Site) -> None:
         self.order, self.allowed, self.site = descent.limited(order), order, site
+        self.descent, layers = descent, list(descent.module.modules())
+        # torch's own layers checkpoint nothing, so their passes need no snapshot.
+        self._is_stock = all(type(m).__module__.startswith("torch.nn.modules.") for m in layers)
         self.twin = self.module = clone_module(descent.module)
         self._slots = Slots(self.twin, descent.rates)
         self.originals = dict(zip(self._slots.names, self._slots, strict=True))
         self._rates = [[rates[name] for name in self.originals] for rates in descent.schedule]
         self.weights = self.prior = [weight.clone().requires_grad_() for weight in self._slots]
         self._start, self.is_solved = descent.start, descent.is_solved
-        # A pass may write to any weight, as an embedding with max_norm does.
-        others = dict(descent.module.named_parameters()).keys() - descent.rates.keys()
+        # A pass may write to a weight, as an embedding with max_norm does. A frozen one is shared.
+        others = {n: w for n, w in descent.module.named_parameters() if n not in descent.rates}
+        if others and not any(getattr(m, "max_norm", None) for m in layers):
+            others = {name: weight for name, weight in others.items() if weight.requires_grad}
         if others:
             Slots(self.twin, others).map(torch.clone)
 
@@ -187,15 +196,14 @@ class DescentCopy(LoopLearner):
         super().start(x, y)
         start, self._start = self._start, None
         if start is not None:
-            values = self.run(lambda twin: start(twin, x, y))
+            values = self.run(lambda twin: start(twin, unscored(x), y))
             weights = dict(zip(self._slots.names, self.weights, strict=True))
             self.weights = self.prior = begun(weights, values, self.order)
 
     def adapt(self, loss: Tensor) -> None:
         self.check(loss)
-        weights, second_order = self.weights, self.order is Order.SECOND
-        grads = torch.autograd.grad(loss, weights, create_graph=second_order, allow_unused=True)
-        stepped = descend(weights, grads, at_step(self._rates, self.step))
+        ways = self.directions(loss, retain_graph=False)
+        stepped = descend(self.weights, ways, at_step(self._rates, self.step))
         self.weights = [release(w) for w in stepped] if self.order is Order.NONE else stepped
 
     def release(self) -> None:
@@ -257,6 +265,13 @@ class OwnClone(LoopLearner):
 
     def ends(self) -> tuple[list[Tensor], list[Tensor]]:
         return list(_slots(self._learner)), self.weights
+
+
+def unscored(x: Inputs) -> Inputs:
+    """Return attacked inputs on which the model gives its outputs, and not a `ModelLoss`."""
+    if isinstance(x, _AtLayer):
+        return x._replace(x=unscored(x.x))
+    return x.x if isinstance(x, Scored) else x
 
 
 def begun(weights: dict[str, Tensor], values: Any, order: Order) -> list[Tensor]:

@@ -19,6 +19,7 @@ from robustopt._torch.trees import tensors
 from robustopt.algorithms.descent import Order
 from robustopt.batching.factors import Matrix, Small
 from robustopt.learners.stacked import Feed, StackedLearner
+from robustopt.objectives import Objective
 from robustopt.tasks import Inputs
 
 
@@ -37,7 +38,7 @@ class SpanLearner(StackedLearner):
         wide = wide.detach() if self.order is Order.NONE else wide
         self._wide = wide if wide.ndim == 3 else wide[None]
 
-    def support(self, x: Inputs) -> Feed:
+    def support(self, x: Inputs, mask: Tensor | None) -> Feed:
         self._samples = samples = _rows(x)
         products, gram = self._apply(samples), samples @ samples.mT
         if self._attacked:
@@ -54,9 +55,9 @@ class SpanLearner(StackedLearner):
         else:
             first = Small(weight)
         self.state[self._name] = self._first[self._name] = first
-        return super().support(self._factor[:, -samples.shape[1] :].contiguous())
+        return super().support(self._factor[:, -samples.shape[1] :].contiguous(), mask)
 
-    def query(self, x: Inputs, attacked: bool) -> Feed:
+    def query(self, x: Inputs, mask: Tensor | None, attacked: bool) -> Feed:
         """The first layer gives ``query W^T + coordinates (adapted - prior)``."""
         query, adapted = _rows(x), self.state[self._name]
         adapted = adapted.dense() if isinstance(adapted, Matrix) else self._form.packed(adapted)
@@ -71,11 +72,11 @@ class SpanLearner(StackedLearner):
             inside = torch.cat([inside, outside.clamp_min(0).sqrt()[..., None]], dim=-1)
             adapted = F.pad(adapted, (0, 0, 0, 1))
         self.state[self._name] = _Offset(adapted, known={"offset": offset})
-        return super().query(inside, attacked)
+        return super().query(inside, mask, attacked)
 
-    def samples(self, x: Feed) -> Tensor:
+    def samples(self, x: Feed, objective: Objective) -> tuple[Tensor, Tensor | None]:
         # The coordinates hold equal samples a rounding error's square root apart.
-        return self._samples if self._attacked else super().samples(x)
+        return (self._samples, objective.mask) if self._attacked else super().samples(x, objective)
 
     def _begin(self, name: str, prior: Tensor) -> Any:
         assert self.layout.entry is not None

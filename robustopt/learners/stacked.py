@@ -1,7 +1,7 @@
 """The stacked learner: a batch of tasks that adapts at once, on a trace of the model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from robustopt.batching.graph import Graph, Values
 from robustopt.batching.layout import Layout
 from robustopt.batching.nodes import ROW
 from robustopt.batching.ops.norms import track
-from robustopt.learners.loop import begun
+from robustopt.learner import Change, Learner
+from robustopt.learners.loop import begun, unscored
 from robustopt.objectives import BatchObjective, Objective
-from robustopt.rule import Change, Learner
-from robustopt.tasks import Inputs
+from robustopt.tasks import Inputs, repeating
 
 
 class Run(NamedTuple):
@@ -104,15 +104,25 @@ class StackedLearner(Learner):
     def restore(self, saved: Any) -> None:
         self.state = dict(saved)
 
-    def support(self, x: Inputs) -> Feed:
-        """Return the support inputs in the form that this learner takes."""
-        self._support = x
-        return self._feed(self.layout.support, x, self.order is Order.SECOND)
+    def unpacked(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], None]]:
+        kinds = {n: type(w) if isinstance(w, Matrix) else None for n, w in self.state.items()}
 
-    def query(self, x: Inputs, attacked: bool) -> Feed:
+        def take(weights: Sequence[Tensor]) -> None:
+            pairs = zip(kinds.items(), weights, strict=True)
+            self.state = {name: kind(w) if kind else w for (name, kind), w in pairs}
+
+        pairs = zip(kinds.values(), self.state.values(), strict=True)
+        return [for_each(w.dense(), self._tasks) if kind else w for kind, w in pairs], take
+
+    def support(self, x: Inputs, mask: Tensor | None) -> Feed:
+        """Return the support inputs in the form that this learner takes."""
+        self._support = unscored(x), mask
+        return self._feed(self.layout.support, x, mask, self.order is Order.SECOND)
+
+    def query(self, x: Inputs, mask: Tensor | None, attacked: bool) -> Feed:
         """The same for the queries. Call it once, after adaptation."""
         assert self.layout.query is not None
-        return self._feed(self.layout.query, x, self.order is not Order.NONE)
+        return self._feed(self.layout.query, x, mask, self.order is not Order.NONE)
 
     def __call__(self, x: Feed | Altered) -> Any:
         graph, values = self._run(x)
@@ -120,7 +130,8 @@ class StackedLearner(Learner):
 
     def start(self, x: Inputs, y: Tensor) -> None:
         if self.layout.start is not None:
-            feed = self._feed(self.layout.start, (self._support, y), self.order is not Order.NONE)
+            (x, mask), tracked = self._support, self.order is not Order.NONE
+            feed = self._feed(self.layout.start, (x, repeating(y, mask)), mask, tracked)
             values, copies = self(feed), {n: w for n, w in self.state.items() if torch.is_tensor(w)}
             self.state.update(zip(copies, begun(copies, values, self.order), strict=True))
             self._first = dict(self.state)
@@ -149,10 +160,7 @@ class StackedLearner(Learner):
                 state[name] = state[name].stepped(*factors)
 
     def adapt(self, loss: Tensor) -> None:
-        second_order = self.order is Order.SECOND
-        grads = torch.autograd.grad(
-            loss, self.weights, create_graph=second_order, retain_graph=True, allow_unused=True
-        )
+        grads = self.directions(loss, retain_graph=True)
         common, own = at_step(self._rates, self.step)
         rates = [own.get(name, common) for name in self.state]
         for name, weight in zip(self.state, descend(self.weights, grads, rates), strict=True):
@@ -163,7 +171,7 @@ class StackedLearner(Learner):
         assert graph.site is not None
         values = self._with_weights(graph, x.values(True))
         if graph.site in graph.varying:
-            with torch.no_grad():
+            with torch.set_grad_enabled(graph.differentiates):
                 graph.before(values)
         return values[graph.site]
 
@@ -208,17 +216,20 @@ class StackedLearner(Learner):
             for name, count in counts.items():
                 run.tensors[name].add_(count)
 
-    def _feed(self, graph: Graph, x: Inputs, tracked: bool) -> Feed:
+    def _feed(self, graph: Graph, x: Inputs, mask: Tensor | None, tracked: bool) -> Feed:
         arguments = [t.detach() if t.requires_grad and not tracked else t for t in tensors(x)]
         found = [
             tensor if name is None else None if name in self.state else self._shared(name)
             for name, tensor in zip(graph.found, self._found[graph], strict=True)
         ]
-        return Feed(graph, graph.opened(arguments, found, self._tasks), tracked)
+        return Feed(graph, graph.opened(arguments, found, self._tasks, mask), tracked)
 
     def _run(self, x: Feed | Altered, keep_all: bool = False) -> tuple[Graph, Values]:
         feed, change = x if isinstance(x, Altered) else (x, None)
         graph = feed.graph
+        if graph.differentiates and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self._run(x, keep_all)
         values = self._with_weights(graph, feed.values(change is not None))
         if change is None:
             graph.rest(values, keep_all)

@@ -59,3 +59,50 @@ def test_it_is_attacked_measured_and_exported(transformers, model, tasks):
     exported = robust.clone().adapt_to(transformers.BatchEncoding(x), y).export()
     program = torch.export.export(exported, (), query_x).module()
     close(program(**query_x).logits, robust.predict(tasks).logits[0])
+
+
+@pytest.fixture
+def gpt(transformers, float64):
+    config = transformers.GPT2Config(vocab_size=9, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    ids = torch.randint(9, (2, 6, 3, 5))
+    tasks = ro.Tasks({"input_ids": ids[0]}, ids[0], {"input_ids": ids[1]}, ids[1])
+    return transformers.GPT2LMHeadModel(config).eval(), tasks
+
+
+def next_token(outputs, y):
+    return F.cross_entropy(outputs.logits[:, :-1].mT, y[:, 1:])
+
+
+def test_a_language_model_is_attacked_at_its_embedding_and_may_return_a_cache(gpt):
+    model, tasks = gpt
+    maml, found = ro.MAML(model, 0.1), []
+    for settings in {"path": "stacked"}, {"path": "loop", "attack_layer": "transformer.wte"}:
+        model.zero_grad()
+        _, outputs = ro.AdversarialAdapter(maml, next_token, **settings).backward(
+            tasks, return_outputs=True
+        )
+        assert outputs.past_key_values is None
+        found.append([outputs.logits, *(weight.grad for weight in model.parameters())])
+    torch.testing.assert_close(*found)
+
+
+def test_gradient_checkpointing_changes_no_meta_gradient(gpt):
+    (model, tasks), found = gpt, []
+    for layer in model.train().modules():
+        layer.p = 0.0
+    for _ in range(2):
+        model.zero_grad()
+        ro.AdversarialAdapter(ro.MAML(model, 0.1), next_token, steps=2).backward(tasks)
+        found.append([weight.grad for weight in model.parameters()])
+        model.gradient_checkpointing_enable()
+    torch.testing.assert_close(*found)
+
+
+def test_an_exported_lora_model_shares_the_frozen_base(gpt, peft):
+    lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model, (x, y, *_) = peft.get_peft_model(gpt[0], lora), next(iter(gpt[1]))
+    exported = (
+        ro.AdversarialAdapter(ro.MAML(model, 0.1), next_token).clone().adapt_to(x, y).export()
+    )
+    for own, prior in zip(exported.parameters(), model.parameters(), strict=True):
+        assert (own.data_ptr() == prior.data_ptr()) != prior.requires_grad

@@ -63,8 +63,13 @@ def part(b: Builder, step: Step) -> None:
     by_vmap(b, step, b.spares_rows(step), "view")
 
 
-@rule("cat stack")
-def join(b: Builder, step: Step) -> None:
+@rule("one_hot")
+def one_hot(b: Builder, step: Step) -> None:
+    by_vmap(b, step, rowwise=bool(b.shapes[step.args[0]]))
+
+
+@rule("cat stack gather scatter scatter_add")
+def along_an_axis(b: Builder, step: Step) -> None:
     by_vmap(b, step, b.spares_rows(step))
 
 
@@ -78,7 +83,7 @@ def cat(parts: list[Tensor], dim: int = 0) -> Any:
 
 @rule(
     """repeat flip roll unfold diagonal diag_embed tril triu constant_pad_nd index index_select
-    gather scatter scatter_add index_add one_hot"""
+    index_add"""
 )
 def move(b: Builder, step: Step) -> None:
     by_vmap(b, step)
