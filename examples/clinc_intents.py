@@ -71,12 +71,10 @@ def train(protonet, texts, training, validation, steps):
 def export(protonet, examples, asked):
     """Save a classifier of the examples' intents that needs neither robustopt nor peft."""
     classifier = protonet.clone().adapt_to(tokens(examples), torch.arange(len(examples))).export()
-    sizes = torch.export.ShapesCollection()
-    for tensor in (inputs := tokens(asked)).values():
-        sizes[tensor] = [torch.export.Dim.AUTO] * 2
-    program = torch.export.export(classifier, (), inputs, dynamic_shapes=sizes)
+    inputs, sizes = tuple(tokens(asked).values()), [torch.export.Dim.AUTO] * 2
+    program = torch.export.export(classifier, inputs, dynamic_shapes={"args": (sizes, sizes)})
     torch.export.save(program, "intents.pt2")
-    return [examples[n] for n in program.module()(**inputs).argmax(1)]
+    return [examples[n] for n in program.module()(*inputs).argmax(1)]
 
 
 @click.command(cls=ro.Command, help=__doc__)

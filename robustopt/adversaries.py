@@ -18,6 +18,9 @@ from torch.linalg import vector_norm
 
 from robustopt.extension.settings import Settings
 
+_ENOUGH = 256
+"""This many samples tell the mean gap, and keep its cost linear."""
+
 
 @runtime_checkable
 class Adversary(Protocol):
@@ -164,12 +167,17 @@ def gap(x: Tensor, mask: Tensor | None) -> Tensor:
     """Return the mean distance to the nearest other real sample, ``[*tasks, 1, 1]``."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     real = torch.ones_like(x[..., :1], dtype=torch.bool) if mask is None else mask[..., None]
-    x = x - x.sum(-2, True) / real.sum(-2, True)
-    # A few hundred samples tell the mean, and keep the cost linear.
-    some = real.argsort(dim=-2, descending=True, stable=True)[..., :256, :]
-    others = real.mT & (some != torch.arange(x.shape[-2], device=x.device))
-    distances = torch.cdist(x.take_along_dim(some, -2), x).where(others, math.inf)
-    counted = real.take_along_dim(some, -2)
+    others = real.mT & ~torch.eye(
+        min(x.shape[-2], _ENOUGH), x.shape[-2], dtype=torch.bool, device=x.device
+    )
+    if x.shape[-2] > 25:  # Torch then uses products, which lose digits around a large offset.
+        x = x - (x * real).sum(-2, True) / real.sum(-2, True)
+    some, counted = x, real
+    if x.shape[-2] > _ENOUGH:
+        rows = real.argsort(dim=-2, descending=True, stable=True)[..., :_ENOUGH, :]
+        some, counted = x.take_along_dim(rows, -2), real.take_along_dim(rows, -2)
+        others = real.mT & (rows != torch.arange(x.shape[-2], device=x.device))
+    distances = torch.cdist(some, x).where(others, math.inf)
     return distances.amin(-1, True).where(counted, 0).sum(-2, True) / counted.sum(-2, True)
 
 

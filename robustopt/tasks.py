@@ -143,6 +143,10 @@ class Tasks:
     def is_padded(self) -> bool:
         return self.support_mask is not None or self.query_mask is not None
 
+    def trimmed(self) -> "Tasks":
+        """Drop the padding, if all tasks have equally many real samples."""
+        return as_batch(list(self))
+
     def tensors(self) -> list[Tensor]:
         """Return every tensor, also those of graphs and of other `Ragged` values."""
         values = [v.values if isinstance(v, Ragged) else [v] for v in vars(self).values()]

@@ -43,6 +43,8 @@ def total_norm(tensors: list[Tensor]) -> float:
     if not tensors:
         return 0.0
     norms = torch._foreach_norm(tensors)
-    norm = float(torch.stack([each.to(norms[0].device) for each in norms]).sum())
+    if not all(each.is_cpu for each in norms):  # Each read from another device waits for it.
+        norms = (torch.stack([each.to(norms[0].device) for each in norms]).sum(),)
+    norm = sum(each.item() for each in norms)
     # The squares of finite entries may overflow, which the slower maximum cannot.
     return norm if math.isfinite(norm) else float(torch.nn.utils.get_total_norm(tensors, math.inf))

@@ -37,8 +37,7 @@ def _owners(places: dict[int, int]) -> list[nn.Module]:
 
     A parameter has no link to its module, so they are picked from the objects that are alive.
     """
-    alive = gc.get_objects()
-    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, nn.Module)}
+    alive, kinds = gc.get_objects(), _kinds(nn.Module)
     held: dict[int, set[int]] = {}
 
     def holdings(module: nn.Module | None) -> set[int]:
@@ -51,3 +50,7 @@ def _owners(places: dict[int, int]) -> list[nn.Module]:
 
     owners = filter(holdings, compress(alive, map(kinds.__contains__, map(type, alive))))
     return sorted(owners, key=lambda owner: (min(holdings(owner)), -len(holdings(owner))))
+
+
+def _kinds(kind: type) -> set[type]:
+    return {kind}.union(*map(_kinds, type.__subclasses__(kind)))

@@ -48,6 +48,8 @@ def discrepancy(runner: Runner, plan: Plan, job: Job) -> float | None:
     # Other devices may round float32 products to ten bits.
     is_coarse = precision > 1e-10 and device != "cpu"
     tolerance = min(0.5, max(10 * precision**0.5, 0.05 * is_coarse))
+    given = tensors(*model.parameters(), *plan.found.values())
+    weights = [weight for weight in given if weight.requires_grad and weight.is_leaf]
     with ExitStack() as stack:
         stack.enter_context(scratch_buffers())
         if plan.layout is None or any(graph.draws for graph in plan.graphs):
@@ -56,10 +58,10 @@ def discrepancy(runner: Runner, plan: Plan, job: Job) -> float | None:
         share = None
         # Rounding can tip one task over a kink, so a second must confirm a difference.
         for task in reversed(range(len(tasks))):
-            found = _summary(runner, plan, job, task)
+            found = _summary(runner, plan, job, task, weights)
             try:
                 looped = Plan(Path("loop", "it is the reference"), tasks[task : task + 1])
-                expected = _summary(runner, looped, job, 0)
+                expected = _summary(runner, looped, job, 0, weights)
             except NotImplementedError:  # Torch lacks a derivative that only the loop needs.
                 return None
             error, size = (found - expected).norm(), expected.norm()
@@ -69,7 +71,7 @@ def discrepancy(runner: Runner, plan: Plan, job: Job) -> float | None:
     return share
 
 
-def _summary(runner: Runner, plan: Plan, job: Job, task: int) -> Tensor:
+def _summary(runner: Runner, plan: Plan, job: Job, task: int, weights: list[Tensor]) -> Tensor:
     """Return one task's outputs, or else its gradient or its loss, as a vector."""
     results = list(runner.results(plan, job))
     if job.outputs:
@@ -77,9 +79,6 @@ def _summary(runner: Runner, plan: Plan, job: Job, task: int) -> Tensor:
         values = [torch.cat(part)[task] for part in parts]
     else:
         values = [torch.cat([result.losses for result in results])[task]]
-        assert runner.runs[0].module is not None
-        given = tensors(*runner.runs[0].module.parameters(), *plan.found.values())
-        weights = [weight for weight in given if weight.requires_grad and weight.is_leaf]
         if job.order is not Order.NONE and weights and values[0].requires_grad:
             values = [*torch.autograd.grad(values, weights, None, True, materialize_grads=True)]
     return torch.cat([value.detach().flatten().cpu().double() for value in values])

@@ -15,8 +15,6 @@ from robustopt.engine.jobs import Plan
 
 T = TypeVar("T")
 
-_BYTES_A_CALL = 2**14
-"""Moving this much memory takes as long as a call."""
 _BYTES_AT_ONCE = 2**19
 """A call on this much memory hides its own cost, and its operands still fit in a CPU's cache."""
 _BYTES_A_NODE = 2**13
@@ -46,26 +44,18 @@ def is_span_cheaper(layout: Layout) -> bool:
 
 
 @_remembered
-def why_loop_is_cheaper(
-    layout: Layout, tasks: int, updates: int, order: Order, span: bool
-) -> str | None:
-    """Weigh the calls that a batch saves against those that reading the model adds."""
-    graph, trace = layout.support, layout.support.trace
-    fixed = graph.size(graph.nodes) - graph.size(graph.rest.nodes)
+def why_loop_is_cheaper(layout: Layout, tasks: int, updates: int, span: bool) -> str | None:
+    """A batch saves calls, and work that tasks or steps share. Say if it saves neither."""
+    graph = layout.support
+    repeats_work = updates > 1 and graph.size(graph.nodes) > graph.size(graph.rest.nodes)
+    if tasks == 1 and not (repeats_work or (layout.backward and updates >= 4)):
+        return "a single task gains nothing from a batch"
     whole = layout.itemsize * sum(shape.numel() for shape in layout.shapes.values())
-    thin = whole - _copies(layout, updates, span)
-    saved = (updates * thin + max(updates - 1, 0) * fixed) / _BYTES_A_CALL
-    busy = graph.lowered.is_cpu and _worth_a_chunk(layout, updates, span) <= 2
-    if busy and not (saved or any(step.op is aten.convolution.default for step in trace.steps)):
+    convolves = any(step.op is aten.convolution.default for step in graph.trace.steps)
+    gains = repeats_work or convolves or (updates and _copies(layout, updates, span) < whole)
+    if graph.lowered.is_cpu and not gains and _worth_a_chunk(layout, updates, span) <= 2:
         return "each task is large enough to keep the CPU busy"
-    # One call, such as that of an LSTM, may run many steps, at less than the cost of a call each.
-    inside = max(len(trace.steps) - len(trace.calls), 0)
-    calls = len(trace.calls) + inside * (0.7 if order is Order.SECOND else 0.18)
-    loop = tasks * ((updates + 1) * (calls + 5) + saved)
-    steps = _calls(graph.rest.nodes) * (0.5 if layout.backward else 1) + 3
-    batched = (updates + 1) * steps + 2 * _calls(graph.nodes) - 2 * _calls(graph.rest.nodes)
-    batched += 8 + 15 * span + 1.5 * len(trace.calls) + 2 * _calls(graph.guards.nodes)
-    return "so few tasks gain nothing from a batch" if loop < batched else None
+    return None
 
 
 @_remembered

@@ -16,7 +16,7 @@ from robustopt._torch.devices import rounds_products
 from robustopt._torch.dispatch import is_autocast
 from robustopt._torch.trees import tensors
 from robustopt.adversaries import Adversary
-from robustopt.algorithms.descent import Descent, Order
+from robustopt.algorithms.descent import Descent
 from robustopt.algorithms.reptile import reptile_objective
 from robustopt.batching.cache import Memo, Subject, shapes
 from robustopt.batching.graph import Graph
@@ -108,7 +108,7 @@ class Stacker:
             why_not_span = why_not_span or "the loss looks at the queries after each step"
         if not descent.is_plain:
             why_not_span = why_not_span or "the steps are not multiples of the loss's gradient"
-        path = self._path(layout, len(tasks), why_not_span, order, updates)
+        path = self._path(layout, len(tasks), why_not_span, updates)
         return Plan(path, tasks, places, layout, order, updates, criteria, runs, found, descent)
 
     def _layout(
@@ -121,16 +121,14 @@ class Stacker:
         make = partial(Layout, support, query, start, sizes, whole, len(runs) > 1)
         return self._layouts.of((support, query, start, whole, *sizes.values()), make)
 
-    def _path(
-        self, layout: Layout, tasks: int, why_not: str | None, order: Order, updates: int
-    ) -> Path:
+    def _path(self, layout: Layout, tasks: int, why_not: str | None, updates: int) -> Path:
         if self._forced == "span" and why_not:
             raise Reason(why_not)
         if self._forced == "joined":
             raise Reason("the inputs are no graphs")
         if self._forced:
             return Path(self._forced, "it was asked for")
-        cost = partial(why_loop_is_cheaper, layout, tasks, updates, order)
+        cost = partial(why_loop_is_cheaper, layout, tasks, updates)
         if not why_not and is_span_cheaper(layout) and (self._compiled or not cost(True)):
             return Path("span", "the model starts with a linear layer on wide inputs")
         if not self._compiled and (reason := cost(False)):

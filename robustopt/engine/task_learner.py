@@ -131,8 +131,8 @@ class TaskLearner:
     def export(self) -> nn.Module:
         """Return the adapted model as an ordinary module of its own, in the mode that it is in.
 
-        It shares the frozen weights with the prior, so deep-copy it before you change those in
-        place, as peft's ``merge_and_unload`` does.
+        Frozen weights, such as the base under LoRA, take no more memory until either side changes
+        or saves them.
         """
         if self.module is None:
             raise TypeError("export() needs a learner that is, or holds, an nn.Module.")

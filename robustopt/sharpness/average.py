@@ -30,15 +30,20 @@ class Average:
         self._updates = updates
         self._count = 0
         self._means: dict[int, Tensor] = {}
+        self._kinds: list[Any] = []
+        self._listed: list[Tensor] = []
         self.is_in_use = False
 
     @torch.no_grad()
     def update(self) -> None:
-        if tensors := self._tensors():
+        tensors = self._tensors()
+        live = list(tensors.values())
+        if (kinds := [(id(t), t.dtype, t.device) for t in live]) != self._kinds:
+            self._kinds, self._listed = kinds, self._means_of(tensors)
+        if live:
             self._count += 1
-            means = self._means_of(tensors)
-            live = [t.to(mean.dtype) for t, mean in zip(tensors.values(), means, strict=True)]
-            lerp_all(means, live, _RECENCY / (self._count + _RECENCY - 1))
+            live = [t if t.itemsize > 2 else t.float() for t in live]
+            lerp_all(self._listed, live, _RECENCY / (self._count + _RECENCY - 1))
 
     @contextmanager
     def used(self) -> Iterator[None]:
@@ -63,6 +68,7 @@ class Average:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._means = {int(key): mean.clone() for key, mean in state.items() if key != "count"}
+        self._kinds = []
         self._count = state["count"] if self._means else 0
 
     def _norm_state(self) -> list[Tensor]:
@@ -72,10 +78,9 @@ class Average:
     def _tensors(self) -> dict[int, Tensor]:
         """Return the weights by their places, and the statistics by places down from -1."""
         weights = self._updates.weights if self._updates.choices.average else []
-        statistics = (buffer for buffer in self._norm_state() if buffer.is_floating_point())
-        found = {place: weight for place, weight in enumerate(weights) if weight.requires_grad}
-        found |= {-place: buffer for place, buffer in enumerate(statistics, 1)}
-        return {place: tensor for place, tensor in found.items() if not is_lazy(tensor)}
+        found = {n: w for n, w in enumerate(weights) if w.requires_grad and not is_lazy(w)}
+        statistics = (b for b in self._norm_state() if not is_lazy(b) and b.is_floating_point())
+        return found | {-place: buffer for place, buffer in enumerate(statistics, 1)}
 
     def _fits(self, place: int, tensor: Tensor) -> bool:
         return place in self._means and self._means[place].shape == tensor.shape

@@ -276,7 +276,7 @@ class SharpnessMetaOptimizer(Defaulted, Optimizer):
             return None, is_finite
         weights = updates.weights
         for weight in weights:
-            if optimizers.stamp(weight.grad) in self._progress.spent:
+            if weight.grad is not None and optimizers.stamp(weight.grad) in self._progress.spent:
                 weight.grad = None
         earlier = [None if weight.grad is None else weight.grad.clone() for weight in weights]
         before, sharp = self._stamps(), [] if was_replayed else updates.toss()

@@ -105,12 +105,12 @@ def test_a_weight_that_is_read_in_another_way_takes_the_loop():
 def test_episodes_of_graphs_are_measured():
     items = [graph(4) for _ in range(24)]
     for place, item in enumerate(items):
-        item.y, item.x = torch.tensor([place % 4]), item.x + 20 * torch.eye(4)[place % 4]
+        item.y, item.x = torch.tensor([place % 4]), item.x / 9 + 3 * torch.eye(4)[place % 4]
     tasks = ro.Episodes(ways=2, shots=2, queries=3).source(items)(6)
     assert all(
         task.query_x.y.unique().tolist() == task.support_x.y.unique().tolist() for task in tasks
     )
-    robust = ro.AdversarialAdapter(ro.MAML(Net(LAYERS["GCN"]()), 0.2), F.cross_entropy, steps=5)
+    robust = ro.AdversarialAdapter(ro.MAML(Net(LAYERS["GCN"]()), 0.2), F.cross_entropy, steps=10)
     scores = ro.evaluate({"": robust}, tasks, ro.robustness_measures()).scores[""]
     assert scores["l2 attack=0.1"].mean() <= scores["accuracy"].mean() > 90
     close(robust.predict(tasks[2:4]), robust.predict(list(tasks))[2:4])

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,11 +100,15 @@ def test_gradient_checkpointing_changes_no_meta_gradient(gpt):
     torch.testing.assert_close(*found)
 
 
-def test_an_exported_lora_model_shares_the_frozen_base(gpt, peft):
+def test_an_exported_lora_model_shares_the_frozen_base_until_it_is_merged(gpt, peft):
     lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
     model, (x, y, *_) = peft.get_peft_model(gpt[0], lora), next(iter(gpt[1]))
     exported = (
         ro.AdversarialAdapter(ro.MAML(model, 0.1), next_token).clone().adapt_to(x, y).export()
     )
+    before, address = copy.deepcopy(model.state_dict()), torch._C._data_address
+    exported(**x)
     for own, prior in zip(exported.parameters(), model.parameters(), strict=True):
-        assert (own.data_ptr() == prior.data_ptr()) != prior.requires_grad
+        assert (address(own) == address(prior)) != prior.requires_grad
+    exported.merge_and_unload()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

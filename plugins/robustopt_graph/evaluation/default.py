@@ -63,7 +63,7 @@ class Predictor:
         self, adapter: ro.AdversarialAdapter, inputs: Inputs, transductive: bool = False
     ) -> None:
         prior, self._answers = adapter.learner.state_dict(), inputs.answers.setdefault(adapter, {})
-        self._adapter, self._transductive = adapter, transductive
+        self._adapter, self._transductive, self.loss = adapter, transductive, adapter.loss
         self._model = Classifier(
             inputs.graph, inputs.views, prior, lambda: inputs.spaces, inputs.pool
         )
