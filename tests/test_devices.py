@@ -3,12 +3,15 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCNConv, global_mean_pool
 
 import robustopt as ro
 import zoo
@@ -126,3 +129,68 @@ def test_dropout_repeats_in_the_second_pass_and_in_a_resumed_run(device, tmp_pat
         masks.append(F.dropout(x))
         resumed[0].sum().backward()
     assert torch.equal(*masks)
+
+
+def _graphs(count):
+    parts = [
+        Data(x=torch.randn(n, 30), edge_index=torch.randint(n, (2, 9))) for n in range(3, count + 3)
+    ]
+    return Batch.from_data_list(parts), torch.arange(count) % 2
+
+
+class _Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = GCNConv(30, 2), nn.BatchNorm1d(2)
+
+    def forward(self, graph):
+        return global_mean_pool(self.norm(self.layer(graph.x, graph.edge_index)), graph.batch)
+
+
+def _rows(count):
+    return torch.randn(count, 30), torch.arange(count) % 2
+
+
+def _with_input_gradients(model, x, y):
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    return F.cross_entropy(model(x), y) + slope.square().mean()
+
+
+def _perceptron():
+    return nn.Sequential(nn.Linear(30, 4), nn.Tanh(), nn.Linear(4, 2))
+
+
+WORKLOADS = {
+    "graphs": (lambda: ro.MAML(_Pooled(), 0.1), _graphs, {}),
+    "Adam": (lambda: ro.MAML(_perceptron(), 0.01, optimizer=torch.optim.Adam, clip=1.0), _rows, {}),
+    "implicit": (lambda: ro.IMAML(_perceptron(), 0.05, 10.0), _rows, {"steps": 9}),
+    "segments": (lambda: ro.MAML(_perceptron(), 0.01), _rows, {"steps": 20, "memory": 1e-6}),
+    "residual": (
+        lambda: ro.MAML(_perceptron(), 0.1),
+        _rows,
+        {"loss": ro.ModelLoss(_with_input_gradients)},
+    ),
+}
+
+
+@needs_cuda
+@pytest.mark.usefixtures("float64")
+@pytest.mark.filterwarnings("error:Tasks now run")
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_steered_run_on_a_list_of_tasks_ends_on_a_gpu_as_on_the_cpu(name):
+    (build, part, settings), found = WORKLOADS[name], []
+    learner, tasks = build(), ro.Tasks.pad((*part(n), *part(8 - n)) for n in range(2, 7))
+    for device in "cpu", "cuda":
+        robust = ro.AdversarialAdapter(
+            copy.deepcopy(learner), **{"loss": F.cross_entropy, **settings}
+        )
+        optimizer = ro.SharpnessMetaOptimizer(torch.optim.SGD(robust.to(device).parameters(), 0.1))
+        for _ in range(3):
+            optimizer.observe(0.01, 1.0)
+            optimizer.step(partial(robust.backward, tasks.to(device)))
+        with optimizer.averaged():
+            scores = ro.evaluate(
+                {"": robust}, tasks.to(device), {"attacked": ro.AttackedAccuracy(restarts=0)}
+            )
+            found.append((robust.predict(tasks.to(device)).cpu(), scores.scores))
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-6)
