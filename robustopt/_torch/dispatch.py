@@ -13,6 +13,7 @@ aten = torch.ops.aten
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_outside_custom_function = torch._C._is_fwd_grad_enabled
+is_tracing = torch._C._len_torch_dispatch_stack
 is_transformed = _functorch.is_functorch_wrapped_tensor
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -98,7 +99,8 @@ def without_chance(op: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return op(*args, **kwargs)
     if name in ("dropout", "native_dropout"):
-        kept = args[0] / (1 - args[1]) if args[2] and args[1] < 1 else args[0] * (not args[2])
+        x, share = args[0], args[1] * bool(args[2])
+        kept = x * (1 / (1 - share) if share < 1 else 0) if share else x
         return kept if name == "dropout" else (kept, torch.ones_like(kept, dtype=torch.bool))
     if name == "bernoulli":
         return args[0].fill_(1) if op._schema.is_mutable else torch.ones_like(args[0])

@@ -12,8 +12,9 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from robustopt._torch.dispatch import aten
+from robustopt._torch.dispatch import aten, is_tracing
 
+_BY_SIZE = "use_mm_for_euclid_dist_if_necessary"
 _REDUCTIONS = "none", "mean", "sum"
 _INTERPOLATIONS, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
@@ -49,7 +50,9 @@ def _embedding_bag(ids: Tensor, table: Tensor, offsets: Any, mode: str, **how: A
     return (sums.scatter_add(0, index, rows) / sizes)[:count]
 
 
-def _cdist(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+def _cdist(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: str = _BY_SIZE) -> Tensor:
+    if not (x.requires_grad or y.requires_grad or is_tracing()):
+        return torch.cdist(x, y, p, compute_mode)
     differences = x[..., None, :] - y[..., None, :, :]
     apart = differences.detach().any(-1)  # The norm's second derivative is NaN at zero.
     return torch.linalg.vector_norm(differences.where(apart[..., None], 1), p, -1) * apart

@@ -47,7 +47,7 @@ def is_span_cheaper(layout: Layout) -> bool:
 def why_loop_is_cheaper(layout: Layout, tasks: int, updates: int, span: bool) -> str | None:
     """A batch saves calls, and work that tasks or steps share. Say if it saves neither."""
     graph = layout.support
-    repeats_work = updates > 1 and graph.size(graph.nodes) > graph.size(graph.rest.nodes)
+    repeats_work = updates > 1 and graph.size(graph.nodes) > 1.5 * graph.size(graph.rest.nodes)
     if tasks == 1 and not (repeats_work or (layout.backward and updates >= 4)):
         return "a single task gains nothing from a batch"
     whole = layout.itemsize * sum(shape.numel() for shape in layout.shapes.values())

@@ -96,7 +96,8 @@ class Planner:
 
     def _divided(self, tasks: Tasks, parts: list[list[int]], job: Job, places: Any) -> list[Plan]:
         """Plan each large part of the tasks as a batch, and all the small ones as one loop."""
-        fewest, each, model = 1 if self._forced else _FEWEST, [*tasks], self._runs[0].module
+        is_cheap = self._forced or len(parts) == 2  # As after a branch, which has one more trace.
+        fewest, each, model = 1 if is_cheap else _FEWEST, [*tasks], self._runs[0].module
         large = [part for part in parts if fewest <= len(part) < len(tasks)]
         if not large or len(self._runs) > 1:
             raise Reason("too few tasks have inputs of the same shape, or take the same branch")

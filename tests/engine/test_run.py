@@ -111,8 +111,8 @@ def test_an_error_of_a_batched_learner_surfaces_and_changes_no_later_choice(erro
 
 @pytest.mark.parametrize("call", ["backward", "predict"])
 def test_a_body_that_does_not_adapt_runs_once_for_all_steps_and_tasks(call):
-    model = nn.Sequential(nn.Linear(30, 7), nn.Softplus(), nn.Linear(7, 2))
-    maml, tasks = ro.MAML(model, 0.1, adapted=["2"]), random_tasks(8)
+    model = nn.Sequential(nn.Linear(30, 7), nn.Dropout().eval(), nn.Softplus(), nn.Linear(7, 2))
+    maml, tasks = ro.MAML(model, 0.1, adapted=["3"]), random_tasks(8)
     plain = ro.AdversarialAdapter(maml, F.cross_entropy, steps=5, adversary=None)
     getattr(plain, call)(tasks)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
