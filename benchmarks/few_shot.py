@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import click
 import numpy as np
@@ -15,6 +16,8 @@ from cells import shown
 from pool_prior import held_out_prior
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.model import FewShotModel
+from robustopt_graph.fewshot.pool import Pool
+from robustopt_graph.fewshot.prior import train_prior
 from robustopt_graph.fewshot.spaces import prepare
 from timing import table
 
@@ -61,7 +64,17 @@ def rivals(data, encoder):
         return smoothed, sugrl.embed(data) if encoder else None
 
 
-def measure(name, episodes, splits, encoder):
+def stripped(classifier):
+    """Return the classifier without each of the parts that it learns."""
+    plain = train_prior(classifier.graph.without(classifier.graph.classes), classifier.views, 0)
+    return {
+        "Mixer's training": replace(classifier, prior=plain).rehearsed(0),
+        "Rehearsal": replace(classifier, shift=None),
+        "Pool's prior": replace(classifier, pool=Pool().prior()).rehearsed(0),
+    }
+
+
+def measure(name, episodes, splits, encoder, parts):
     """Return ``[splits, episodes, ...]`` scores by shots and method."""
     data, rng, found = graph.load_dataset(name), np.random.default_rng(0), defaultdict(list)
     whole, sampler = graph.as_graph(data), graph.Episodes(queries=10, **GRAPHS[name])
@@ -84,6 +97,9 @@ def measure(name, episodes, splits, encoder):
                 found[shots, "sugrl"].append(sugrl.probe_accuracy(encoded, tasks))
             for variant, z in smoothed.items():
                 found[shots, variant].append(nearest_mean(z, tasks))
+            if shots == 1 and parts:
+                for part, each in stripped(model.classifier).items():
+                    found["without", part].append(predicted(FewShotModel(each), tasks)[0].mean(1))
             if shots == 1:
                 few = tasks[: 1 + episodes // 15]
                 plain = found[1, "default"][-1][0][: len(few)]
@@ -101,10 +117,14 @@ def measure(name, episodes, splits, encoder):
 @click.option("--episodes", default=30, show_default=True, help="For each class split.")
 @click.option("--splits", default=21, show_default=True, help="The most class splits.")
 @click.option("--encoder", is_flag=True, help="Also train the self-supervised encoder.")
-def main(graphs, episodes, splits, encoder):
-    rows, more = [], []
+@click.option("--parts", is_flag=True, help="Also leave out each learned part, at one shot.")
+def main(graphs, episodes, splits, encoder, parts):
+    rows, more, losses = [], [], []
     for name in graphs or GRAPHS:
-        found, errors = measure(name, episodes, splits, encoder), []
+        found, errors = measure(name, episodes, splits, encoder, parts), []
+        whole = found[1, "default"][:, 0].mean(-1)
+        without = {key[1]: v - whole for key, v in found.items() if key[0] == "without"}
+        losses.append([name, *(shown(each, "+.1f") for each in without.values())])
         for shots in 1, 5:
             right, confidence = found[shots, "default"].swapaxes(0, 1)
             default = right.mean(-1)
@@ -121,6 +141,8 @@ def main(graphs, episodes, splits, encoder):
     titles = ["Graph", "Shots", "Default", "Baseline", "Features alone"]
     table(titles + ["SUGRL-style"] * encoder, rows)
     table(["Graph", "Gain", "Gain if unbalanced", "Calibration error", "fit, s"], more)
+    if parts:
+        table(["Left out", *without], losses)
 
 
 if __name__ == "__main__":

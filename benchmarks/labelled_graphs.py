@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.io import loadmat
 from sklearn.feature_extraction.text import CountVectorizer
+from torch_geometric.io import read_npz
 
 import robustopt_graph as graph
 from robustopt_graph.datasets import NAMED
@@ -14,8 +16,11 @@ from robustopt_graph.reduction import features_of
 
 NAMES = [*NAMED, "digits", "chameleon", "minesweeper", "twitch", "cora-text"]
 NAMES += ["facebook-links", "wiki", "email", "dblp"]
-SOURCE = {"cora-text": "cora", "facebook-links": "facebook"}
-"""These graphs share nodes and labels with another, so a prior must see both or neither."""
+NEW = ["texas", "brazil-airports", "reed-year", "reed-dorm"]
+NAMES += NEW
+SET_ASIDE = ["acm", "europe-airports", "hopkins-year"]
+"""No choice of design or of prior has seen these."""
+_COLLEGE = "status", "gender", "major", "minor", "dorm", "year", "school"
 
 
 def load(name):
@@ -26,9 +31,19 @@ def load(name):
 def _read(name, root):
     if name == "facebook-links":
         return replace(load("facebook"), features=None)
-    if name in ("chameleon", "minesweeper"):
+    if name == "acm":
+        return graph.as_graph(read_npz(str(root / "acm/acm.npz")))
+    if name.endswith("airports"):
+        labels = pd.read_csv(root / f"airports/labels-{name}.txt", sep=" ").sort_values("node")
+        return _graph(np.loadtxt(root / f"airports/{name}.edgelist", int), labels.label)
+    if name.startswith(("reed", "hopkins")):
+        file = "Reed98.mat" if name.startswith("reed") else "JohnsHopkins55.mat"
+        return _college(loadmat(root / "colleges" / file), name.split("-")[1])
+    if name in ("chameleon", "minesweeper", "texas"):
         arrays = np.load(next((root / name).glob("*.npz")))
-        return _graph(arrays["edges"], arrays["node_labels"], arrays["node_features"])
+        y = arrays["node_labels"]
+        y = np.where(np.bincount(y)[y] > 1, y, -1)  # A class of one node cannot be tested.
+        return _graph(arrays["edges"], y, arrays["node_features"])
     if name == "twitch":
         table = pd.read_csv(root / "twitch-ptbr/PTBR_target.csv").sort_values("new_id")
         x = np.column_stack([table.days, table.mature, np.log1p(table.views)])
@@ -56,6 +71,15 @@ def _read(name, root):
         y[np.bincount(np.concatenate(classes), minlength=len(y)) > 1] = -1
         return _graph(edges, y)
     return graph.as_graph(graph.load_dataset(name))
+
+
+def _college(arrays, target):
+    """Predict one column from the others. A class needs 20 students, and 0 means unknown."""
+    table = pd.DataFrame(arrays["local_info"], columns=_COLLEGE).replace(0, None)
+    y = table.pop(target)
+    y = pd.factorize(y.where(y.map(y.value_counts()) >= 20), sort=True)[0]
+    x = pd.get_dummies(table.drop(columns="school"), columns=table.columns[:-1])
+    return _graph(np.transpose(arrays["A"].nonzero()), y, x.to_numpy(np.float32))
 
 
 def _graph(edges, y, x=None):

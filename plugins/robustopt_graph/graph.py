@@ -19,10 +19,10 @@ _MOST_NODES = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """An undirected graph. `as_graph` and `read_graph` make one.
+    """A graph with its features and labels. `as_graph` and `read_graph` make one.
 
     Attributes:
-        adjacency: Symmetric and binary, with no self-loops.
+        adjacency: Symmetric and binary, with no self-loops and no edge of negative weight.
         ids: The user's name for each node.
         features: A row for each node, dense or sparse; None if there are none.
         y: Each node's position in ``classes``, or -1 if it is unlabelled.
@@ -30,6 +30,8 @@ class Graph:
         feature_names: The name of each feature, where the source gives names.
         weights: Symmetric, in the pattern of ``adjacency``, and scaled to a mean of 1, so that
             their unit changes nothing; None if all edges weigh the same.
+        arcs: The edges with their directions and signs, if they have either.
+        kinds: A number for each node's kind, such as user or film, if there are several.
     """
 
     adjacency: sp.csr_array
@@ -39,23 +41,32 @@ class Graph:
     classes: pd.Index = field(default_factory=lambda: pd.Index([]))
     feature_names: pd.Index | None = None
     weights: sp.csr_array | None = None
+    arcs: sp.csr_array | None = None
+    kinds: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, edges: np.ndarray, ids: pd.Index, features: Any = None, weights: Any = None
+        cls,
+        edges: np.ndarray,
+        ids: pd.Index,
+        features: Any = None,
+        weights: Any = None,
+        directed: bool = False,
     ) -> "Graph":
         """Return an unlabelled graph from ``[2, edges]`` positions in ``ids``.
 
         The weights of a repeated edge add up, and of its two directions the heavier counts. An
-        edge of weight 0 is no edge.
+        edge of weight 0 is no edge, and a negative weight is a sign.
         """
         if edges.size and not 0 <= edges.min() <= edges.max() < len(ids):
             raise ValueError(
                 f"The edges name nodes {edges.min()} to {edges.max()}, but the graph has nodes 0 "
                 f"to {len(ids) - 1}."
             )
-        adjacency, weights = _links(edges, ids, weights)
-        return cls(adjacency, ids, _checked(features, ids), np.full(len(ids), -1), weights=weights)
+        values = np.ones(edges.shape[1], bool) if weights is None else _weights(weights, edges, ids)
+        (adjacency, weights), arcs = _links(edges, ids, values), _arcs(edges, ids, values, directed)
+        x, y = _checked(features, ids), np.full(len(ids), -1)
+        return cls(adjacency, ids, x, y, weights=weights, arcs=arcs)
 
     def __post_init__(self) -> None:
         # After `replace(graph, adjacency=...)`, edges keep their weights and new ones get the mean.
@@ -75,6 +86,23 @@ class Graph:
     def weighted(self) -> sp.csr_array:
         """The weights, or the adjacency matrix if there are none."""
         return self.adjacency if self.weights is None else self.weights
+
+    @cached_property
+    def is_directed(self) -> bool:
+        return self.arcs is not None and bool((self.arcs != self.arcs.T).nnz)
+
+    @property
+    def relations(self) -> list[sp.csr_array]:
+        """A matrix for each kind of neighbour: by sign, and by the direction of the edge."""
+        if self.arcs is None:
+            return [self.weighted]
+        ways = [self.arcs, sp.csr_array(self.arcs.T)] if self.is_directed else [self.arcs]
+        return [part for way in ways for sign in (1, -1) if (part := (sign * way).maximum(0)).nnz]
+
+    def alike(self, nodes: np.ndarray) -> np.ndarray:
+        """Return a mask of all the nodes that are of a kind that these nodes have."""
+        kinds = np.zeros(len(self), bool) if self.kinds is None else self.kinds
+        return np.isin(kinds, kinds[nodes])
 
     @cached_property
     def degree(self) -> np.ndarray:
@@ -112,7 +140,9 @@ class Graph:
         found = pd.Series(labels if isinstance(labels, np.ndarray) else list(labels), dtype=object)
         if len(found) != len(self):
             raise ValueError(f"There are {len(found)} labels for {len(self)} nodes.")
-        y, classes = pd.factorize(found.mask(found == -1), sort=True)
+        if has_sets := {set, list, frozenset} & set(map(type, found)):
+            found = found.map(lambda label: frozenset(label) if type(label) in has_sets else label)
+        y, classes = pd.factorize(found.mask(found == -1), sort=not has_sets)
         return replace(self, y=y, classes=classes.infer_objects())
 
     def without(self, classes: Iterable[Any]) -> "Graph":
@@ -137,8 +167,10 @@ class Graph:
         return found
 
 
-def as_graph(source: Any, num_nodes: int | None = None, *, features: Any = None) -> Graph:
-    """Return any supported graph as a `Graph`. Directions are dropped.
+def as_graph(
+    source: Any, num_nodes: int | None = None, *, features: Any = None, directed: bool = False
+) -> Graph:
+    """Return any supported graph as a `Graph`.
 
     Args:
         source: A PyG ``Data``, which may have ``edge_weight``; a NetworkX graph, whose nodes may
@@ -147,9 +179,10 @@ def as_graph(source: Any, num_nodes: int | None = None, *, features: Any = None)
         num_nodes: The number of nodes, where the edges alone do not tell.
         features: A row for each node, in place of the graph's own. A DataFrame, here or as a
             ``Data``'s ``x``, is indexed by node and may have raw columns.
+        directed: Keep the edges' directions, as evidence of their own.
     """
     if features is not None:
-        return _featured(as_graph(source, num_nodes), features)
+        return _featured(as_graph(source, num_nodes, directed=directed), features)
     if isinstance(source, Graph):
         return source
     if sp.issparse(source):
@@ -157,15 +190,17 @@ def as_graph(source: Any, num_nodes: int | None = None, *, features: Any = None)
             raise ValueError(f"An adjacency matrix must be square, not {source.shape}.")
         links = sp.coo_array(source)
         edges = np.stack([links.row, links.col])
-        return Graph.of(edges, pd.RangeIndex(source.shape[0]), weights=links.data)
+        return Graph.of(
+            edges, pd.RangeIndex(source.shape[0]), weights=links.data, directed=directed
+        )
     if hasattr(source, "adjacency") and hasattr(source, "nodes"):
-        return _from_networkx(source)
+        return _from_networkx(source, directed)
     if hasattr(source, "edge_index"):
-        return _from_data(source)
-    return _from_pairs(source, num_nodes)
+        return _from_data(source, directed)
+    return _from_pairs(source, num_nodes, None, directed)
 
 
-def _from_pairs(source: Any, num_nodes: int | None, weights: Any = None) -> Graph:
+def _from_pairs(source: Any, num_nodes: int | None, weights: Any, directed: bool) -> Graph:
     edges = _array(source)
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
         raise ValueError(
@@ -175,26 +210,40 @@ def _from_pairs(source: Any, num_nodes: int | None, weights: Any = None) -> Grap
     count = int(edges.max(initial=-1)) + 1 if num_nodes is None else num_nodes
     if count > _MOST_NODES:
         raise ValueError(f"Node {count - 1} is past the limit of {_MOST_NODES} nodes.")
-    return Graph.of(edges, pd.RangeIndex(count), weights=weights)
+    return Graph.of(edges, pd.RangeIndex(count), weights=weights, directed=directed)
 
 
-def _from_data(data: Any) -> Graph:
+def _from_data(data: Any, directed: bool) -> Graph:
     x, y, edges = getattr(data, "x", None), getattr(data, "y", None), data.edge_index
-    if edges is None:
-        if "adj_t" in data:
-            raise ValueError("The Data holds its edges in adj_t. Give them as edge_index.")
+    weights = getattr(data, "edge_weight", None)
+    if edges is None and "adj_t" in data:
+        adj_t = data.adj_t
+        links = sp.coo_array(adj_t.to_scipy() if hasattr(adj_t, "to_scipy") else _array(adj_t))
+        edges, weights = np.stack([links.col, links.row]), links.data
+    elif edges is None:
         edges = np.empty((2, 0), int)
+    elif weights is None and hasattr(data, "weight") and data.is_edge_attr("weight"):
+        weights = data.weight
     sized = x if x is not None else y
     if "num_nodes" in data or sized is None:
         count = data.num_nodes
     else:
         count = np.shape(sized)[0] if isinstance(sized, list) else sized.shape[0]
-    graph = _from_pairs(edges, count, getattr(data, "edge_weight", None))
+    graph = _from_pairs(edges, count, weights, directed)
+    if getattr(data, "node_type", None) is not None:
+        graph = replace(graph, kinds=_array(data.node_type))
     if y is None:
         return _featured(graph, x)
     labels = np.array(y, dtype=object) if isinstance(y, list) else _array(y)
     if labels.size != len(labels):
-        raise ValueError(f"y has shape {list(labels.shape)}, but needs one class for each node.")
+        if labels.ndim != 2 or not np.isin(labels, (0, 1)).all():
+            raise ValueError(
+                f"y has shape {list(labels.shape)}, but needs one label for each node, or a column "
+                "of 0 and 1 for each label."
+            )
+        labels = np.fromiter(
+            (frozenset(np.flatnonzero(row).tolist()) or None for row in labels), object
+        )
     # Any negative number marks an unlabelled node, such as torch's ignore_index.
     graph = graph.labelled(labels.ravel().clip(-1) if labels.dtype.kind == "i" else labels.ravel())
     return _featured(graph, x, getattr(y, "name", None) or "y")
@@ -217,7 +266,7 @@ def _featured(graph: Graph, features: Any, label_name: Any = "y") -> Graph:
     return replace(graph, features=_checked(features, graph.ids), feature_names=names)
 
 
-def _from_networkx(source: Any) -> Graph:
+def _from_networkx(source: Any, directed: bool) -> Graph:
     ids = pd.Index(list(source), dtype=object, tupleize_cols=False)
     position = {node: index for index, node in enumerate(source)}
     edges = np.array([(position[a], position[b]) for a, b in source.edges()], int).reshape(-1, 2)
@@ -228,15 +277,22 @@ def _from_networkx(source: Any) -> Graph:
     weights = [weight for *_, weight in source.edges(data="weight")]
     weighted = any(weight is not None for weight in weights)
     weights = [1 if weight is None else weight for weight in weights]
-    graph = Graph.of(edges.T, ids, np.stack(rows) if rows else None, weights if weighted else None)
+    x, directed = np.stack(rows) if rows else None, directed and source.is_directed()
+    graph = Graph.of(edges.T, ids, x, weights if weighted else None, directed)
+    if values and all("bipartite" in found for found in values):
+        graph = replace(graph, kinds=pd.factorize(pd.Series([v["bipartite"] for v in values]))[0])
+    # Two lone real numbers named x and y are a place on a map, and no feature with its label.
+    if x is not None and x.shape[1] == 1 and all(isinstance(v.get("y"), float) for v in values):
+        places = np.column_stack([x, [found["y"] for found in values]])
+        if (places[:, 1] % 1).any():
+            return _featured(graph.labelled(found.get("label") for found in values), places)
     return graph.labelled(found.get("y", found.get("label")) for found in values)
 
 
 def _links(
-    edges: np.ndarray, ids: pd.Index, weights: Any
+    edges: np.ndarray, ids: pd.Index, values: np.ndarray
 ) -> tuple[sp.csr_array, sp.csr_array | None]:
     """Return the adjacency matrix and the weights, as `Graph` holds them."""
-    values = np.ones(edges.shape[1], bool) if weights is None else _weights(weights, edges, ids)
     kept = (edges[0] != edges[1]) & (values > 0)
     values, (rows, columns) = values[kept], edges[:, kept].astype(np.int32)
     # Equal weights say nothing, even where an edge is listed twice.
@@ -251,6 +307,22 @@ def _links(
     return adjacency, sp.csr_array((scaled, links.indices, links.indptr), shape=links.shape)
 
 
+def _arcs(
+    edges: np.ndarray, ids: pd.Index, values: np.ndarray, directed: bool
+) -> sp.csr_array | None:
+    if not (directed or (values < 0).any()):
+        return None
+    kept, shape = (edges[0] != edges[1]) & (values != 0), (len(ids),) * 2
+    if (np.abs(values[kept].astype(float)) == np.abs(values[kept][:1].astype(float))).all():
+        arcs = sp.csr_array((values[kept].astype(float), edges[:, kept]), shape).sign()
+    else:
+        arcs = sp.csr_array((values[kept] / np.abs(values[kept]).mean(), edges[:, kept]), shape)
+    if not directed:
+        arcs = arcs.maximum(arcs.T).maximum(0) + arcs.minimum(arcs.T).minimum(0)
+    is_plain = not ((arcs != arcs.T).nnz or (arcs.data < 0).any())
+    return None if is_plain else sp.csr_array(arcs, dtype=np.float32)
+
+
 def _weights(weights: Any, edges: np.ndarray, ids: pd.Index) -> np.ndarray:
     try:
         values = np.asarray(_array(weights), np.float64).ravel()
@@ -258,12 +330,14 @@ def _weights(weights: Any, edges: np.ndarray, ids: pd.Index) -> np.ndarray:
         raise ValueError(f"An edge's weight must be a number: {error}.") from None
     if len(values) != edges.shape[1]:
         raise ValueError(f"There are {len(values)} weights for {edges.shape[1]} edges.")
-    if not (fits := np.isfinite(values) & (values >= 0)).all():
+    if not (fits := np.isfinite(values)).all():
         source, target = ids[edges[:, fits.argmin()]].tolist()
         raise ValueError(
             f"The edge from {source!r} to {target!r} has the weight {values[fits.argmin()]}. "
-            "A weight is finite and not negative: mend it, or give the edges without weights."
+            "Mend it, or give the edges without weights."
         )
+    if len(values) and not values.any():
+        raise ValueError("Every weight is 0, which leaves no edge. Give --edge-weights none.")
     return values
 
 

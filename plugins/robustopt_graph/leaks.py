@@ -37,12 +37,15 @@ def leaking(
             continue
         rows, y = frame.loc[known.index], pd.factorize(known)[0]
         worded = known.str.contains(r"[^\d.\-]").all() and not known.isin(["true", "false"]).any()
-        ample = len(y) - np.bincount(y).max() >= _EVIDENCE
+        outside = len(y) - np.bincount(y).max()
+        # Values that occur once, as measurements do, would be recoded by any column of reals.
+        measured = y.max() >= max(_EVIDENCE, len(y) / 2)
+        ample = outside >= _EVIDENCE and not measured
         for position, (name, cells) in enumerate(rows.items()):
             named = names[position] == title
             if found[position] or (name in trusted and not named):
                 continue
-            found[position] = ((worded or named) and _repeats(cells, known)) or (
+            found[position] = ((worded or named or measured) and _repeats(cells, known)) or (
                 ample and _recodes(cells, y)
             )
     if found.any():

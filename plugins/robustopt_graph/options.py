@@ -34,6 +34,7 @@ def edge_options(command: Callable[..., Any], required: bool = True) -> Callable
             metavar="COLUMN",
             help="The column of weights, or `none`. By default, the one named `weight`.",
         ),
+        click.option("--directed", is_flag=True, help="Treat in- and out-neighbours apart."),
         click.option(
             "--node-kinds",
             type=click.Choice(["one", "two"]),
@@ -83,8 +84,8 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
         columns_option("--label-columns", "The column of labels, or those of nodes and labels."),
         click.option(
             "--multi-label",
-            type=click.Choice(["first", "whole"]),
-            help="What to keep of a cell such as Comedy|Drama.",
+            type=click.Choice(["all", "first", "whole"]),
+            help="What to keep of a cell such as Comedy|Drama. With all, sets are predicted.",
         ),
         click.option(
             "--unlabelled",
@@ -148,6 +149,11 @@ def _header(text: str | None) -> Any:
     if text is None:
         return None
     return int(text) if text.isdecimal() else {"yes": True, "no": False}.get(text.lower(), text)
+
+
+def together(*options: Any) -> Callable[..., Any]:
+    """Return one decorator that adds all these options."""
+    return lambda command: _with(command, *options)
 
 
 def _with(command: Callable[..., Any], *options: Any) -> Callable[..., Any]:

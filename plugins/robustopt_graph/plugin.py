@@ -45,4 +45,5 @@ def robustopt_learners() -> dict[str, Callable[..., Any]]:
 def robustopt_commands() -> dict[str, Any]:
     from robustopt_graph import commands
 
-    return {"classify": commands.classify, "evaluate": commands.evaluate, "search": commands.search}
+    names = "classify", "regress", "suspects", "search", "fit", "predict", "evaluate"
+    return {name: getattr(commands, name) for name in names}

@@ -143,7 +143,7 @@ def test_labels_of_too_many_classes_for_a_column_each_still_spread(make_graph, m
         return np.mean(scores.argmax(1).numpy() == data.y[queries])
 
     exact = accuracy()
-    monkeypatch.setattr(experts, "_MOST_CELLS", 64 * len(data))
+    monkeypatch.setattr(experts, "MOST_CELLS", 64 * len(data))
     assert exact - 0.05 < accuracy() != exact > 0.9
 
 

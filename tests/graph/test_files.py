@@ -79,7 +79,7 @@ def test_matrices_keep_isolated_nodes_and_sparse_features(tmp_path, form):
 def test_what_is_dropped_or_unmatched_is_counted(file, caplog):
     labels = file("node,label\n7,a\nNA,b\nghost,b\n", "labels.csv")
     rg.read_graph(file(CLEAN + "7,007\n7,007\n7,7\n"), labels=labels)
-    assert "2 duplicate edge(s)" in caplog.text
+    assert "1 duplicate edge(s)" in caplog.text
     assert "1 self-loop" in caplog.text
     assert "1 node(s) are not in the graph" in caplog.text
 

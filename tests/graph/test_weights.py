@@ -71,7 +71,7 @@ def test_another_third_column_is_no_weight_and_the_option_is_named(tmp_path, cap
     assert "--edge-weights" in caplog.text
 
 
-@pytest.mark.parametrize("bad", ["-1", "inf", "nan", "heavy", ""])
+@pytest.mark.parametrize("bad", ["inf", "nan", "heavy", ""])
 def test_a_bad_weight_is_refused_with_its_line(tmp_path, bad):
     content = f"a,b,weight\n0,1,1\n1,2,{bad}\n2,3,2\n"
     with pytest.raises(ValueError, match=r"line 3.*--edge-weights none"):
@@ -79,7 +79,7 @@ def test_a_bad_weight_is_refused_with_its_line(tmp_path, bad):
     assert read(tmp_path, content, edge_weights="none").degree.tolist() == [1, 2, 2, 1]
 
 
-@pytest.mark.parametrize("bad", [-1, np.inf, np.nan])
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_a_bad_weight_is_refused_with_its_edge(bad):
     with pytest.raises(ValueError, match="from 'b' to 'c' has the weight"):
         rg.as_graph(nx.Graph([("a", "b"), ("b", "c", {"weight": bad})]))

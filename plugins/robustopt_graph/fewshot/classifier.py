@@ -16,6 +16,7 @@ from robustopt_graph.fewshot.experts import thinned
 from robustopt_graph.fewshot.panel import Panel
 from robustopt_graph.fewshot.pool import Pool, shipped
 from robustopt_graph.fewshot.prior import train_prior
+from robustopt_graph.fewshot.reasons import Reasons, reasons
 from robustopt_graph.fewshot.rehearsal import rehearse
 from robustopt_graph.fewshot.spaces import Spaces
 from robustopt_graph.graph import Graph
@@ -87,16 +88,8 @@ class Classifier:
         new: np.ndarray | None = None,
     ) -> Iterator[Tensor]:
         """Yield the queries' probabilities in turn. `Panel` describes the examples."""
-        panel = Panel(self.spaces(), self.embeddings, nodes, y, new)
-        # The shift was learned with one example a class, and fades as the examples speak.
-        fading = float(np.mean(1 / np.bincount(y))) ** 0.5 * (new is None or bool(new.all()))
-        learned = 0.0 if self.shift is None else fading * self.shift
-        held = panel.held_out()
-        # The graph tells the classes' sizes only if it is known to hold no other class.
-        covered = (self.graph.y[nodes] >= 0).sum() == (self.graph.y >= 0).sum()
-        crowd = panel.crowd() if covered and len(held[1]) else None
-        weights, sizes = self._pool.decide(*held, panel.traits, crowd, learned)
-        size = max(min(_ROWS, _CELLS // (int(y.max()) + 1)), 1)
+        panel, weights, sizes = self._decided(nodes, y, new)
+        size = _chunk(y)
         moved = None
         if transductive:
             movers = queries[self.spaces().order[queries].argsort()[: min(size, _MOVERS)]]
@@ -105,6 +98,40 @@ class Classifier:
             chunk = queries[start : start + size]
             logits = panel(chunk) @ weights + sizes
             yield (logits if moved is None else logits + moved(chunk)).softmax(-1)
+
+    def reasons(
+        self, nodes: np.ndarray, y: np.ndarray, queries: np.ndarray, labels: np.ndarray, new: Any
+    ) -> Iterator[Reasons]:
+        """Yield the reasons for the queries' labels in turn."""
+        (panel, weights, _), size = self._decided(nodes, y, new), min(_chunk(y), 2000)
+        for start in range(0, len(queries), size):
+            chunk, found = queries[start : start + size], labels[start : start + size]
+            yield reasons(
+                self.spaces(), self.embeddings, (nodes, y), chunk, found, panel(chunk), weights
+            )
+
+    def unseen(self, nodes: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Yield examples' places, with their probabilities from experts that did not see them."""
+        panel, weights, _ = self._decided(nodes, y, None)
+        for held, score in panel.folds():
+            for places in np.array_split(held, 1 + len(held) // _chunk(y)):
+                yield places, (score(places) @ weights).softmax(-1)
+
+    def _decided(self, nodes: np.ndarray, y: np.ndarray, new: Any) -> tuple[Panel, Tensor, Tensor]:
+        """Return the experts, their weights, and what each class gains by its size."""
+        graph, spaces = self.graph, self.spaces()
+        panel = Panel(spaces, self.embeddings, nodes, y, new)
+        # The shift was learned with one example a class, and fades as the examples speak.
+        fading = float(np.mean(1 / np.bincount(y))) ** 0.5 * (new is None or bool(new.all()))
+        learned = 0.0 if self.shift is None else fading * self.shift
+        held = panel.held_out()
+        # The graph tells the classes' sizes only if it is known to hold no other class.
+        covered = (graph.y[nodes] >= 0).sum() == (graph.y >= 0).sum()
+        among = (
+            None if graph.kinds is None else spaces.shuffled[graph.alike(nodes)[spaces.shuffled]]
+        )
+        crowd = panel.crowd(among) if covered and len(held[1]) else None
+        return panel, *self._pool.decide(*held, panel.traits, crowd, learned)
 
     def _transduced(
         self, nodes: np.ndarray, y: np.ndarray, movers: np.ndarray, pooled: Tensor
@@ -126,3 +153,7 @@ class Classifier:
     @cached_property
     def _pool(self) -> Pool:
         return Pool.of(self.pool)
+
+
+def _chunk(y: np.ndarray) -> int:
+    return max(min(_ROWS, _CELLS // (int(y.max()) + 1)), 1)

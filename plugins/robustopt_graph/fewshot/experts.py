@@ -5,6 +5,7 @@ Each takes examples and their classes 0, 1, ..., and returns a function that giv
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,11 +19,11 @@ from robustopt_graph.prototypes import Prototypes
 
 Scores = Callable[[np.ndarray], Tensor]
 
-_MOST_CELLS, _SHORTEST_CODE = 2**26, 32
+MOST_CELLS, _SHORTEST_CODE = 2**26, 32
 """The most numbers that spread through the graph, and the fewest for each node."""
-_MOST_EXAMPLES = 20_000
+MOST_EXAMPLES = 20_000
 _STEPS, _DECAY = 20, 0.95
-_TREES, _TREE_COLUMNS, _TREE_CLASSES = 40, 24, 100
+_TREES, _TREE_COLUMNS, TREE_CLASSES = 40, 24, 100
 
 
 def means(spaces: Spaces, z: Tensor, nodes: np.ndarray, y: np.ndarray) -> Scores:
@@ -38,14 +39,10 @@ def ridge(spaces: Spaces, parts: Sequence[Tensor], nodes: np.ndarray, y: np.ndar
     It is solved here, because scikit-learn's checks of the input take longer than the few
     examples of an episode do.
     """
-
-    def rows(nodes: np.ndarray) -> Tensor:
-        return torch.cat([part[nodes] for part in parts], 1)
-
     nodes, y = thinned(spaces, nodes, y)
     counts = np.bincount(y)
     root = torch.from_numpy(np.sqrt(counts.mean() / counts[y])).float()[:, None]
-    x = rows(nodes)
+    x = rows(parts, nodes)
     centre = (root.square() * x).mean(0)
     x, targets = root * (x - centre), root * F.one_hot(torch.from_numpy(y))
     dual = len(x) < x.shape[1]
@@ -53,7 +50,7 @@ def ridge(spaces: Spaces, parts: Sequence[Tensor], nodes: np.ndarray, y: np.ndar
     gram.diagonal().add_(1)
     solved = torch.linalg.solve(gram, (targets if dual else x.T @ targets).double()).float()
     weights = x.T @ solved if dual else solved
-    return _levelled(spaces, lambda queries: (rows(queries) - centre) @ weights)
+    return _levelled(spaces, lambda queries: (rows(parts, queries) - centre) @ weights)
 
 
 def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
@@ -63,14 +60,13 @@ def spreading(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
     examples lie nearest a hub would take them all. If a column for each class is too much,
     shorter random codes of the classes spread instead.
     """
-    seeds, width = _one_hot(spaces, nodes, y), max(_MOST_CELLS // len(spaces), _SHORTEST_CODE)
+    seeds, width = _one_hot(spaces, nodes, y), max(MOST_CELLS // len(spaces), _SHORTEST_CODE)
     codes = None
     if seeds.shape[1] > width:
         rng = torch.Generator().manual_seed(0)
         codes = F.normalize(torch.randn(seeds.shape[1], width, generator=rng, dtype=torch.float32))
-    heat = start = torch.from_numpy(seeds.toarray() if codes is None else seeds @ codes.numpy())
-    for _ in range(_STEPS):
-        heat = torch.add(start, spaces.spread(heat), alpha=_DECAY)
+    start = torch.from_numpy(seeds.toarray() if codes is None else seeds @ codes.numpy())
+    heat = diffused(spaces, start, _DECAY, _STEPS)
 
     def reaching(queries: np.ndarray) -> Tensor:
         return heat[queries] if codes is None else (heat[queries] @ codes.T).relu()
@@ -93,10 +89,15 @@ def votes(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> Scores:
 
     With ``V = A Y``, it is ``V log(M / m)`` over the root of the votes' number. ``M`` holds
     the share of each class among the labelled neighbours of each class, drawn towards their mean
-    ``m``.
+    ``m``. Neighbours of each direction and sign have an ``M`` of their own.
     """
     seeds = _one_hot(spaces, nodes, y)
-    first = sp.csr_array((seeds.T.tocsr() @ spaces.links).T)
+    parts = [_votes(links, seeds) for links in spaces.relations]
+    return lambda queries: torch.stack([part(queries) for part in parts]).sum(0)
+
+
+def _votes(links: sp.csr_array, seeds: sp.csr_array) -> Scores:
+    first = sp.csr_array(links @ seeds)
     pairs = torch.from_numpy((seeds.T.tocsr() @ first).toarray())
     usual = F.normalize(pairs.sum(0) + 1, p=1, dim=0)
     mixing = (F.normalize(pairs + 20 * usual, p=1) / usual).log()
@@ -117,14 +118,9 @@ def trees(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Sco
     from sklearn.ensemble import ExtraTreesClassifier
 
     ways, voice = int(y.max()) + 1, min((len(y) - 10) / 20, 1)
-    if voice <= 0 or ways > _TREE_CLASSES:
+    if voice <= 0 or ways > TREE_CLASSES:
         return _silent(ways), _silent(ways)
-    width = None if spaces.narrow else _TREE_COLUMNS
-
-    def rows(nodes: np.ndarray) -> np.ndarray:
-        parts = spaces.own[nodes, :width], spaces.mean[nodes, :width], spaces.degree[nodes]
-        return torch.cat([*parts, spaces.far[nodes, : _TREE_COLUMNS // 2]], 1).numpy()
-
+    rows = partial(tree_columns, spaces)
     nodes, y = thinned(spaces, nodes, y)
     counts, x, leaf = np.bincount(y), rows(nodes), 1 + len(y) // 2500
     forest = ExtraTreesClassifier(
@@ -148,6 +144,24 @@ def trees(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[Scores, Sco
     return lambda queries: odds(forest.predict_proba(rows(queries))), out_of_bag
 
 
+def tree_columns(spaces: Spaces, nodes: np.ndarray) -> np.ndarray:
+    width = None if spaces.narrow else _TREE_COLUMNS
+    parts = spaces.own[nodes, :width], spaces.mean[nodes, :width], spaces.degree[nodes]
+    return torch.cat([*parts, spaces.far[nodes, : _TREE_COLUMNS // 2]], 1).numpy()
+
+
+def rows(parts: Sequence[Tensor], nodes: np.ndarray) -> Tensor:
+    return torch.cat([part[nodes] for part in parts], 1).float()
+
+
+def diffused(spaces: Spaces, start: Tensor, decay: float, steps: int) -> Tensor:
+    """Return ``sum_t (decay S)^t start``."""
+    heat = start
+    for _ in range(steps):
+        heat = torch.add(start, spaces.spread(heat), alpha=decay)
+    return heat
+
+
 def ranks(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Return each example's rank within its class, in the graph's fixed random order."""
     order, counts = np.lexsort((spaces.order[nodes], y)), np.bincount(y)
@@ -158,9 +172,9 @@ def ranks(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def thinned(spaces: Spaces, nodes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Keep a share of very many examples, but no fewer than 10 of a class."""
-    if len(y) <= _MOST_EXAMPLES:
+    if len(y) <= MOST_EXAMPLES:
         return nodes, y
-    kept = ranks(spaces, nodes, y) < np.maximum(np.bincount(y) * _MOST_EXAMPLES / len(y), 10)[y]
+    kept = ranks(spaces, nodes, y) < np.maximum(np.bincount(y) * MOST_EXAMPLES / len(y), 10)[y]
     return nodes[kept], y[kept]
 
 

@@ -13,8 +13,16 @@ import robustopt as ro
 from robustopt_graph.fewshot import saving
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.estimate import Estimate, Examples, estimate
+from robustopt_graph.fewshot.regression import Regression
 from robustopt_graph.fewshot.search import search
 from robustopt_graph.fewshot.spaces import prepare
+from robustopt_graph.fewshot.targets import (
+    are_sets,
+    as_numbers,
+    chosen_sets,
+    members,
+    refuse_measurements,
+)
 from robustopt_graph.files.tables import File
 from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.limits import require_memory
@@ -24,7 +32,12 @@ Labels: TypeAlias = Mapping[Any, Any] | pd.Series
 
 
 def fit(
-    data: Any, labels: Labels | None = None, *, seed: int = 0, device: torch.device | str = "cpu"
+    data: Any,
+    labels: Labels | None = None,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    directed: bool = False,
 ) -> "FewShotModel":
     """Prepare a graph for labelling, and learn from its known classes. It needs none.
 
@@ -33,8 +46,9 @@ def fit(
         labels: The known labels by node, in place of those that the graph holds.
         seed: Decides the training episodes.
         device: Where to train and embed. The experts run on the CPU.
+        directed: Keep the edges' directions, as evidence of their own.
     """
-    graph, device = as_graph(data), ro.available(device)
+    graph, device = as_graph(data, directed=directed), ro.available(device)
     if labels is not None:
         graph = graph.labelled(_spread(graph, *_pairs(graph, labels)))
     views, spaces = prepare(graph)
@@ -63,23 +77,33 @@ class FewShotModel:
         *,
         transductive: bool = False,
         with_known: bool = False,
+        explain: bool = False,
     ) -> pd.DataFrame:
         """Return the columns ``node``, ``label`` and ``confidence``, in the order of ``nodes``.
+
+        Where the labels are sets, so is each prediction, of the labels that are likelier than not.
 
         Args:
             support: Examples of the classes to choose from, as ``{node: label}``. A single class
                 competes with the known ones, and with no support the known ones are the choice.
-            nodes: Ids or a mask. By default, every node that has no label and is no example.
+            nodes: Ids or a mask. By default, every node of the examples' kinds that has no label.
             transductive: Let the nodes also inform each other's labels. It helps if all of them
                 belong to the classes on offer.
             with_known: Let the known classes compete with those of the support.
+            explain: Add the columns ``examples``, those of the label that weighed most, and
+                ``evidence``, which says whether features or links decided.
         """
+        if are_sets(self._given(support)[1]):
+            if explain:
+                raise ValueError("Reasons are given for classes, and not for sets of labels.")
+            return chosen_sets(self.predict_proba(support, nodes))
         examples, queries = self._task(support, nodes, with_known)
         label, confidence = np.empty(len(queries), int), np.empty(len(queries))
         for rows, chances in self._chances(examples, queries, transductive):
             label[rows], confidence[rows] = chances.argmax(1), chances.max(1)
         ids, labels = self.graph.ids[queries], examples.classes[label]
-        return pd.DataFrame({"node": ids, "label": labels, "confidence": confidence})
+        table = pd.DataFrame({"node": ids, "label": labels, "confidence": confidence})
+        return table.assign(**self._reasons(examples, queries, label)) if explain else table
 
     def predict_proba(
         self,
@@ -89,7 +113,16 @@ class FewShotModel:
         transductive: bool = False,
         with_known: bool = False,
     ) -> pd.DataFrame:
-        """Return a row for each node, by id, and a column for each class. See `predict`."""
+        """Return a row for each node, by id, and a column for each class. See `predict`.
+
+        Where the labels are sets, each column is a probability of its own, so a row need not add
+        up to 1.
+        """
+        given, labels = self._given(support)
+        if are_sets(labels):
+            targets, names = members(labels)
+            ids, table = self._regressed(given, targets, nodes, Regression.probabilities)[1:]
+            return pd.DataFrame(table, ids.rename("node"), names, copy=False)
         examples, queries = self._task(support, nodes, with_known)
         require_memory("A table of every probability", len(queries) * len(examples.classes))
         table = np.empty((len(queries), len(examples.classes)), np.float32)
@@ -97,6 +130,51 @@ class FewShotModel:
             table[rows] = chances
         ids = self.graph.ids[queries].rename("node")
         return pd.DataFrame(table, ids, examples.classes, copy=False)
+
+    def regress(
+        self, support: Labels | None = None, nodes: Iterable[Any] | None = None
+    ) -> pd.DataFrame:
+        """Predict a number, and return the columns ``node``, ``value``, ``low`` and ``high``.
+
+        The last two bound a 90% interval, which holds for nodes like the examples.
+
+        Args:
+            support: The known values, as ``{node: number}``; by default, the graph's labels.
+            nodes: As for `predict`.
+        """
+        given, labels = self._given(support)
+        fitted, ids, table = self._regressed(
+            given, as_numbers(labels)[:, None], nodes, Regression.values
+        )
+        value, half = table[:, 0], fitted.half_width() * ~ids.isin(self.graph.ids[given])
+        return pd.DataFrame(
+            {"node": ids, "value": value, "low": value - half, "high": value + half}
+        )
+
+    def suspects(self, labels: Labels | None = None) -> pd.DataFrame:
+        """Rank given labels by how likely they are to be wrong, the likeliest first.
+
+        Each is judged by experts that did not see it, so a class's only example is left out.
+
+        Args:
+            labels: The labels to check, as ``{node: label}``; by default, the graph's.
+
+        Returns:
+            The columns ``node``, ``label``, ``suggested`` and ``score``. The suggestion is the
+            likeliest other class, and the score is its share of the two classes' probability.
+        """
+        nodes, y, classes, *_ = self.examples(labels)
+        other, score = y.copy(), np.full(len(y), np.nan)
+        for places, found in self.classifier.unseen(nodes, y):
+            chances, own = found.double().numpy(), (np.arange(len(places)), y[places])
+            given, chances[own] = chances[own], -1
+            other[places], score[places] = (
+                chances.argmax(1),
+                1 / (1 + given / chances.max(1).clip(1e-300)),
+            )
+        columns = {"node": self.graph.ids[nodes], "label": classes[y], "suggested": classes[other]}
+        table = pd.DataFrame({**columns, "score": score}).dropna(subset="score")
+        return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
     def estimate(
         self,
@@ -119,7 +197,7 @@ class FewShotModel:
         Returns:
             The columns ``node`` and ``score``, best first, in at most ``top`` rows.
         """
-        return search(self, examples, top)
+        return search(self.graph, self.embeddings, examples, top)
 
     def examples(self, support: Labels | None, with_known: bool = False) -> Examples:
         """Return the examples of the classes on offer."""
@@ -132,6 +210,9 @@ class FewShotModel:
             known = np.setdiff1d(np.flatnonzero(graph.y >= 0), nodes, assume_unique=True)
             nodes = np.concatenate([nodes, known])
             labels = np.concatenate([labels, graph.labels[known]])
+        if are_sets(labels):
+            raise ValueError("The labels are sets, which only predict and predict_proba take.")
+        refuse_measurements(labels, "Call regress, or give them as text to make them classes.")
         order = nodes.argsort()
         y, found = pd.factorize(labels[order])
         if len(found) < 2:
@@ -147,10 +228,44 @@ class FewShotModel:
         self, support: Labels | None, nodes: Iterable[Any] | None, with_known: bool
     ) -> tuple[Examples, np.ndarray]:
         examples = self.examples(support, with_known)
+        return examples, self._queries(examples.nodes, nodes)
+
+    def _queries(self, given: np.ndarray, nodes: Iterable[Any] | None) -> np.ndarray:
         if nodes is not None:
-            return examples, self.graph.locate(nodes)
-        unlabelled = np.flatnonzero(self.graph.y < 0)
-        return examples, np.setdiff1d(unlabelled, examples.nodes, assume_unique=True)
+            return self.graph.locate(nodes)
+        unlabelled = np.flatnonzero((self.graph.y < 0) & self.graph.alike(given))
+        return np.setdiff1d(unlabelled, given, assume_unique=True)
+
+    def _given(self, support: Labels | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the support's nodes and labels, or else the graph's."""
+        if support is not None:
+            return _pairs(self.graph, support)
+        (known,) = np.nonzero(self.graph.y >= 0)
+        return known, self.graph.labels[known]
+
+    def _regressed(
+        self, given: np.ndarray, targets: np.ndarray, nodes: Iterable[Any] | None, output: Any
+    ) -> tuple[Regression, pd.Index, np.ndarray]:
+        """Return the fit, the queries' ids and their outputs. An example keeps its targets."""
+        if len(given) < 3:
+            raise ValueError(f"There are {len(given)} example(s), and this needs at least 3.")
+        queries = self._queries(given, nodes)
+        require_memory("A table of every target", len(queries) * targets.shape[1])
+        fitted = Regression(self.classifier.spaces(), self.embeddings, given, targets)
+        parts = (part.astype(targets.dtype) for part in output(fitted, queries))
+        table, known = np.concatenate([targets[:0], *parts]), pd.Index(given).get_indexer(queries)
+        table[known >= 0] = targets[known[known >= 0]]
+        return fitted, self.graph.ids[queries], table
+
+    def _reasons(
+        self, examples: Examples, queries: np.ndarray, labels: np.ndarray
+    ) -> dict[str, Any]:
+        parts = list(self.classifier.reasons(*examples[:2], queries, labels, examples.new))
+        chosen = [tuple(self.graph.ids[each]) for part in parts for each in part.examples]
+        evidence = [each for part in parts for each in part.evidence.tolist()]
+        for row in np.flatnonzero(np.isin(queries, examples.nodes)):
+            chosen[row], evidence[row] = (self.graph.ids[queries[row]],), "its given label"
+        return {"examples": chosen, "evidence": evidence}
 
     def _chances(
         self, examples: Examples, queries: np.ndarray, transductive: bool
@@ -171,7 +286,7 @@ class FewShotModel:
 
         Nodes that the new graph leaves unlabelled keep the labels that they had here.
         """
-        old, new = self.graph, as_graph(data)
+        old, new = self.graph, as_graph(data, directed=self.graph.is_directed)
         before = pd.Series(old.labels).reindex(old.ids.get_indexer(new.ids))
         new = new.labelled(np.where(new.y < 0, before, new.labels))
         views, spaces = prepare(new, self.classifier.defence)
@@ -195,6 +310,7 @@ def _pairs(graph: Graph, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
     pairs, found = list(labels.items()), dict[int, Any]()
     for position, (node, label) in zip(graph.locate([n for n, _ in pairs]), pairs, strict=True):
         label = label.item() if hasattr(label, "item") else label
+        label = frozenset(label) if isinstance(label, set | list) else label
         if pd.isna(label) is not True and found.setdefault(position, label) != label:
             raise ValueError(f"Node {node!r} is labelled both {found[position]!r} and {label!r}.")
     return np.fromiter(found, int), np.fromiter(found.values(), object)

@@ -1,5 +1,8 @@
 """Fits every expert to a task's examples, and tests each on examples that it did not see."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -69,27 +72,32 @@ class Panel:
         return torch.stack(torch.var_mean(self(others), 0)[::-1])
 
     def held_out(self, enough: int = _ENOUGH) -> tuple[Tensor, Tensor]:
-        """Return the scores of examples in folds, and their classes. A lone one is never held."""
+        """Return the scores of so many examples or a few more, and their classes."""
+        scores, truth = [torch.empty(0, len(self._counts), len(EXPERTS))], self._y[:0]
+        for held, score in self.folds(enough):
+            scores.append(score(held))
+            if len(truth := np.concatenate([truth, self._y[held]])) >= enough:
+                break
+        return torch.cat(scores), torch.from_numpy(truth)
+
+    def folds(self, most: int | None = None) -> Iterator[tuple[np.ndarray, experts.Scores]]:
+        """Yield some examples' places, and what scores them unseen. A lone one is never held."""
         spaces, nodes, y, counts = self._spaces, self._nodes, self._y, self._counts
         turn = np.where(counts[y] > 1, experts.ranks(spaces, nodes, y) % _FOLDS, -1)
-        scores, truth = [torch.empty(0, len(counts), len(EXPERTS))], y[:0]
         for fold in range(turn.max() + 1):
-            if len(truth) >= enough:
-                break
             held = np.flatnonzero(turn == fold)
-            held = held[spaces.order[nodes[held]].argsort()[:enough]]
-            rest = np.delete(nodes, held), np.delete(y, held)
-            found = [expert(nodes[held]) for expert in (*self._fitted(*rest), self._out_of_bag)]
-            scores.append(_stacked(found, counts, counts))
-            truth = np.concatenate([truth, y[held]])
-        return torch.cat(scores), torch.from_numpy(truth)
+            held = held[spaces.order[nodes[held]].argsort()[:most]]
+            fitted = *self._fitted(np.delete(nodes, held), np.delete(y, held)), self._out_of_bag
+            yield held, partial(self._scored, fitted)
+
+    def _scored(self, fitted: Sequence[experts.Scores], places: np.ndarray) -> Tensor:
+        return _stacked([each(self._nodes[places]) for each in fitted], self._counts, self._counts)
 
     def _fitted(self, nodes: np.ndarray, y: np.ndarray) -> list[experts.Scores]:
         s = self._spaces
-        inputs = [self._z], [s.own], [s.own, s.mean, s.degree], [s.own, s.near, s.far, s.degree]
         return [
             experts.means(s, self._z, nodes, y),
-            *(experts.ridge(s, parts, nodes, y) for parts in inputs),
+            *(experts.ridge(s, parts, nodes, y) for parts in s.ridge_inputs(self._z)),
             experts.spreading(s, nodes, y),
             experts.votes(s, nodes, y),
         ]

@@ -14,6 +14,12 @@ import robustopt as ro
 from robustopt_graph.fewshot.panel import EXPERTS, TRAITS
 from robustopt_graph.fewshot.spaces import REFERENCES
 
+_KINDS = [
+    ({"size": -1.5, "scarcity": -1.5, "spreading": -1.0, "votes": -3.0}, -1.8),
+    ({"size": -1.5, "scarcity": -1.5, "ridge on own": 0.0, "ridge on neighbours": -1.0}, -4.0),
+    ({"size": -1.5, "scarcity": -1.5, "spreading": 0.3, "votes": -2.0}, -4.0),
+]
+"""For each kind of graph, the logits of some experts' weights, and that of all the others."""
 _SCALES = 0, 0.25, 0.5, 1, 2
 _NEWTON_STEPS = 5
 _LEAST_TRUST = 0.01
@@ -27,14 +33,16 @@ class Pool(ro.SolvedHead):
 
     With ``t`` the traits of the graph and the task, and ``L`` the likelihood of held-out examples::
 
-        m = softplus(mean t) + shift
-        s = sum_k s_k q_k,   q = softmax(scales t + log L(s_k m)),   s_k = 0, 1/4, 1/2, 1, 2
-        w = argmax log L(w) - |(w - s m) / d|^2 / 2,   d = (s + 1/5) exp(deviation t)
+        m_h = softplus(mean_h t + lone t, if each class has one example), for kinds of graph h
+        q   = softmax over h and k of (scales_h t + log L(s_k m_h)),   s_k = 0, 1/4, 1/2, 1, 2
+        m   = sum q s_k m_h,   s = sum q s_k
+        w   = argmax log L(w) - |(w - m) / d|^2 / 2,   d = (s + 1/5) exp(deviation t)
 
-    So the examples first say whether the experts are to be believed at all, and then which. With
-    one example a class the prior decides alone, and with thousands it hardly matters. The matrices
-    ``mean``, ``scales`` and ``deviation`` are meta-learned; untrained, all experts weigh alike.
-    The shift is what `rehearse` learns from this graph's known classes. `sizes` gives ``b``.
+    The kinds are graphs where all experts help, where only features do, and where only links do.
+    So the examples first say which kind this is and how far to believe any expert. With one
+    example a class none can be held out and the prior decides alone, so ``lone`` is meta-learned.
+    The other matrices are set by hand, since learning them gains nothing on a graph not seen.
+    `sizes` gives ``b``.
 
     A sample is four tensors: ``scores [classes, experts]``; ``offsets [classes]``, which are
     added to the logits and mask the classes that pad a batch; ``traits``; and `Panel.crowd`.
@@ -43,20 +51,25 @@ class Pool(ro.SolvedHead):
     def __init__(self) -> None:
         super().__init__(nn.Identity())
         self.head = nn.Parameter(torch.empty(0, dtype=torch.float32))
-        self.mean = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [0.5, 0.5]))
+        means = ([kind.get(name, rest) for name in EXPERTS] for kind, rest in _KINDS)
+        self.mean = nn.Parameter(torch.stack([_constant(mean) for mean in means]))
         self.deviation = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [-1.0, -1.0]))
-        self.scales = nn.Parameter(_constant([0.0] * len(_SCALES)))
+        self.scales = nn.Parameter(
+            torch.stack([_constant([-1.0 * (h > 0)] * len(_SCALES)) for h in range(len(_KINDS))])
+        )
         self.mixture = nn.Parameter(_constant([1.0, -1.0]))
+        self.lone = nn.Parameter(_constant([0.0] * len(EXPERTS)))
 
     @classmethod
     def of(cls, prior: Mapping[str, Any]) -> "Pool":
         """Return the pool with the matrices that `prior` gave."""
         pool = cls().requires_grad_(False)
-        pool.load_state_dict({"head": pool.head} | {k: torch.tensor(v) for k, v in prior.items()})
+        for name, values in prior.items():
+            setattr(pool, name, nn.Parameter(torch.tensor(values), requires_grad=False))
         return pool
 
     def prior(self) -> dict[str, Any]:
-        """Return the meta-learned matrices as lists."""
+        """Return the matrices as lists."""
         found = self.named_parameters()
         return {k: v.detach().double().round(decimals=3).tolist() for k, v in found if k != "head"}
 
@@ -87,7 +100,7 @@ class Pool(ro.SolvedHead):
         if crowd is not None:
             sizes = self.sizes(scores, y, traits, weights, crowd)
         likelihood = partial(_likelihood, _members(scores, y), 0)
-        noise = self._believed(scores, likelihood, _crossed(traits), shift)[1].softmax(0)[0]
+        noise = self._believed(scores, likelihood, _crossed(traits), shift)[1][:, 0].sum()
         doubt = _DOUBT * (1 - traits[TRAITS.index("1/shots")])
         trust = (1 / (1 + noise * doubt.expm1())).clamp_min(_LEAST_TRUST)
         return trust * weights, trust * sizes
@@ -103,11 +116,12 @@ class Pool(ro.SolvedHead):
         """Return ``w``, given held-out examples' scores and classes. Rows of zeros say nothing."""
         truth, traits = _members(scores, y), _crossed(traits)
         likelihood = partial(_likelihood, truth, offsets)
-        mean, odds = self._believed(scores, likelihood, traits, shift)
-        scale = odds.softmax(0) @ traits.new_tensor(_SCALES)
+        means, beliefs = self._believed(scores, likelihood, traits, shift)
+        shares = beliefs @ traits.new_tensor(_SCALES)
+        mean, scale = shares @ means, shares.sum()
         deviation = (scale + 0.2) * (self.deviation @ traits).exp()
         # In these units the prior is a standard normal around zero.
-        base, x, u = scale * (scores @ mean), scores * deviation, torch.zeros_like(mean)
+        base, x, u = scores @ mean, scores * deviation, torch.zeros_like(mean)
         lengths = traits.new_tensor([1, 0.3, 0.05])[:, None]
         for _ in range(_NEWTON_STEPS if len(y) > 1 else 0):
             chances = (base + x @ u + offsets).softmax(-1)[..., None]
@@ -117,7 +131,7 @@ class Pool(ro.SolvedHead):
             tried = u + lengths * torch.linalg.solve(curvature, slope)
             gains = likelihood(base + (x @ tried.T).movedim(-1, 0)) - tried.square().sum(1) / 2
             u = (torch.arange(len(tried)) == gains.argmax()).to(u.dtype) @ tried
-        return scale * mean + deviation * u
+        return mean + deviation * u
 
     def sizes(
         self, scores: Tensor, y: Tensor, traits: Tensor, weights: Tensor, crowd: Tensor
@@ -153,9 +167,12 @@ class Pool(ro.SolvedHead):
         traits: Tensor,
         shift: Tensor | float,
     ) -> tuple[Tensor, Tensor]:
-        """Return ``m``, and the logits of ``q``."""
-        mean, scales = F.softplus(self.mean @ traits) + shift, traits.new_tensor(_SCALES)
-        return mean, self.scales @ traits + likelihood(scales[:, None, None] * (scores @ mean))
+        """Return each ``m_h``, and ``q``."""
+        lone = self.lone * (traits[TRAITS.index("1/shots")] == 1)
+        means, scales = F.softplus((self.mean + lone) @ traits) + shift, traits.new_tensor(_SCALES)
+        logits = scales[:, None, None] * (scores @ means.T).movedim(-1, 0)[:, None]
+        odds = self.scales @ traits + likelihood(logits)
+        return means, odds.flatten().softmax(0).view_as(odds)
 
 
 @cache

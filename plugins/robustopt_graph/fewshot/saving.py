@@ -17,7 +17,7 @@ from robustopt_graph.files.storage import load_arrays, save_arrays
 from robustopt_graph.files.tables import File
 from robustopt_graph.graph import Graph
 
-_KIND, FORMAT = "few-shot model", 4
+_KIND, FORMAT = "few-shot model", 5
 _SPARSE = "data", "indices", "indptr"
 _LIKENESS = "module.body.likeness"
 
@@ -28,10 +28,16 @@ def save(path: File, classifier: Classifier) -> None:
     arrays |= {"views": views.cpu().numpy(), "y": graph.y}
     if graph.weights is not None:
         arrays["weights"] = graph.weights.data
+    if graph.kinds is not None:
+        arrays["kinds"] = graph.kinds
     if classifier.shift is not None:
         arrays["shift"] = classifier.shift.numpy()
     shapes = {}
-    for name, matrix in ("adjacency", graph.adjacency), ("features", graph.features):
+    for name, matrix in (
+        ("adjacency", graph.adjacency),
+        ("features", graph.features),
+        ("arcs", graph.arcs),
+    ):
         if isinstance(matrix, np.ndarray):
             arrays[name] = matrix
         elif matrix is not None:
@@ -51,7 +57,17 @@ def load(path: File, device: torch.device) -> Classifier:
     strengths = arrays.get("weights")
     if strengths is not None:
         strengths = sp.csr_array((strengths, links.indices, links.indptr), links.shape)
-    graph = Graph(links, ids, arrays.get("features"), arrays["y"], classes, weights=strengths)
+    graph = Graph(
+        links,
+        ids,
+        arrays.get("features"),
+        arrays["y"],
+        classes,
+        None,
+        strengths,
+        arrays.get("arcs"),
+        arrays.get("kinds"),
+    )
     prior = {
         name.removeprefix("prior."): torch.from_numpy(value)
         for name, value in arrays.items()
@@ -63,7 +79,10 @@ def load(path: File, device: torch.device) -> Classifier:
         views, prior = _from_eleven_views(views, prior)
         return Classifier(graph, views.to(device), prior, spaces)
     shift = torch.from_numpy(arrays["shift"]) if "shift" in arrays else None
-    return Classifier(graph, views.to(device), prior, spaces, metadata["pool"], shift, defence)
+    pool = metadata["pool"]
+    if np.ndim(pool["mean"]) == 2:  # Formats 3 and 4 knew one kind of graph.
+        pool = pool | {"mean": [pool["mean"]], "scales": [pool["scales"]]}
+    return Classifier(graph, views.to(device), prior, spaces, pool, shift, defence)
 
 
 def _from_eleven_views(views: Tensor, prior: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -83,6 +102,8 @@ def _from_eleven_views(views: Tensor, prior: dict[str, Tensor]) -> tuple[Tensor,
 
 def _plain(name: Any) -> Any:
     name = name.item() if isinstance(name, np.generic) else name
+    if isinstance(name, frozenset):
+        return {"set": sorted(map(_plain, name), key=repr)}
     if isinstance(name, tuple):
         return [_plain(part) for part in name]
     if type(name) not in (str, int, float, bool):
@@ -97,4 +118,6 @@ def _index(names: list[Any]) -> pd.Index:
 
 
 def _tupled(name: Any) -> Any:
+    if isinstance(name, dict):
+        return frozenset(map(_tupled, name["set"]))
     return tuple(map(_tupled, name)) if isinstance(name, list) else name

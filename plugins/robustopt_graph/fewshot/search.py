@@ -1,15 +1,13 @@
 """Ranks all nodes by their likeness to a few positive examples."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from robustopt_graph.graph import Graph
-
-if TYPE_CHECKING:
-    from robustopt_graph.fewshot.model import FewShotModel
 
 _SHARPNESS = 8.0
 """A cosine that is higher by ``1 / 8`` is worth ``e`` times the PageRank."""
@@ -19,7 +17,9 @@ _FLOOR = 0.01
 """A node that no walk reaches keeps this share of the mean PageRank, so its likeness counts."""
 
 
-def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = None) -> pd.DataFrame:
+def search(
+    graph: Graph, z: Tensor, examples: Iterable[Any], top: int | None = None
+) -> pd.DataFrame:
     """Return the columns ``node`` and ``score``, best first and without the examples.
 
     With ``z`` a node's embedding, ``p`` its PageRank when walks restart at the ``k`` examples,
@@ -34,7 +34,8 @@ def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = Non
     It reads no label. A score orders the nodes of one search, and is not a probability.
 
     Args:
-        model: What `fit` returns.
+        graph: The graph. Only nodes of the examples' kinds are ranked.
+        z: Its nodes' embeddings.
         examples: Ids or a mask.
         top: The most nodes to return; by default, all.
     """
@@ -42,11 +43,9 @@ def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = Non
         raise TypeError(f"Give the examples as a list of nodes, not as {type(examples).__name__}.")
     if top is not None and top < 1:
         raise ValueError(f"top must be at least 1, not {top}.")
-    graph = model.graph
     given = np.unique(graph.locate(examples))
     if not len(given):
         raise ValueError("There are no examples. Give at least one node to search from.")
-    z = model.embeddings
     centre = z[given].mean(0)
     cosine = (z @ centre / centre.norm().clamp_min(1e-12)).cpu().numpy()
     score = _SHARPNESS * cosine + np.log(len(graph) * pagerank(graph, given) + _FLOOR)
@@ -54,7 +53,7 @@ def search(model: "FewShotModel", examples: Iterable[Any], top: int | None = Non
     u = (size - size.mean()) / max(size.std(), 1e-6)
     score += u * u[given].sum() / (len(given) + 1) - size / 2
     order = np.argsort(-score, kind="stable")
-    order = order[~np.isin(order, given)][:top]
+    order = order[~np.isin(order, given) & graph.alike(given)[order]][:top]
     return pd.DataFrame({"node": graph.ids[order], "score": score[order].astype(float)})
 
 

@@ -26,7 +26,7 @@ class Spaces:
     """Label-free descriptions of each node. With ``S`` the gated step of `HopMix`::
 
         own  = X, reduced or standardised
-        mean = D^-1 A X, on the 64 leading columns
+        mean = D^-1 A X, on the 64 leading columns, for each direction and sign of edge
         near = unit(S X)
         far  = unit(S^2 X)
 
@@ -61,10 +61,23 @@ class Spaces:
             own, linked, self.spread = fitted.reduce(as_tensor(x)), fitted.linked, fitted.spread
             self.own = _standardised(as_tensor(x).to_dense()) if narrow else _unit(own)
             del own
-        self.links = graph.weighted
-        strength = torch.from_numpy(self.links.sum(1)).float()[:, None]
-        self.degree = _standardised(strength.log1p())
-        self.mean = as_tensor(self.links) @ self.own[:, :_NARROW] / strength.clamp_min(1e-9)
+        self.links, self.relations, self.has_features = (
+            graph.weighted,
+            graph.relations,
+            x is not None,
+        )
+        strengths = torch.from_numpy(
+            np.stack([links.sum(1) for links in self.relations], 1)
+        ).float()
+        degrees, several = [strengths.log1p()], len(self.relations)
+        if several > 1:
+            degrees.append(F.normalize(strengths, p=1))
+        self.degree = _standardised(torch.cat(degrees, 1)) * several**0.5
+        means = [
+            as_tensor(links) @ self.own[:, : _NARROW // several] / strength[:, None].clamp_min(1e-9)
+            for links, strength in zip(self.relations, strengths.T, strict=True)
+        ]
+        self.mean = means[0] if several == 1 else torch.stack(means, -1).flatten(1)
         self.mean /= (self.mean - self.mean.mean(0)).square().sum(1).mean().sqrt() + 1e-9
         # Spreading a few columns at a time, and keeping 16 bits, saves memory.
         self.near, self.far = (torch.empty_like(self.own, dtype=torch.half) for _ in range(2))
@@ -84,6 +97,11 @@ class Spaces:
 
     def __len__(self) -> int:
         return len(self.order)
+
+    def ridge_inputs(self, z: Tensor) -> list[list[Tensor]]:
+        """Return what each ridge regression reads, given the nodes' embeddings."""
+        own, degree = self.own, self.degree
+        return [[z], [own], [own, self.mean, degree], [own, self.near, self.far, degree]]
 
 
 @torch.no_grad()

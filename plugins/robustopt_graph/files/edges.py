@@ -20,7 +20,7 @@ from robustopt_graph.files.tables import PACKED, Table, read_table
 
 log = logging.getLogger(__name__)
 
-Edges: TypeAlias = tuple[np.ndarray, pd.Index, np.ndarray | None]
+Edges: TypeAlias = tuple[np.ndarray, pd.Index, np.ndarray | None, np.ndarray | None]
 
 _REMEDY = "Mend it, or give --edge-weights none"
 
@@ -33,7 +33,7 @@ def read_edges(
     weight: str | None,
     node_kinds: str | None,
 ) -> Edges:
-    """Return ``[2, edges]`` positions, the ids as text in order of appearance, and any weights."""
+    """Return ``[2, edges]`` positions, the ids as text, any weights, and any kinds of the nodes."""
     if node_kinds not in (None, "one", "two"):
         raise ValueError(f"node_kinds is 'one' or 'two', not {node_kinds!r}.")
     weight = None if weight is None else weight.strip().casefold()
@@ -41,6 +41,7 @@ def read_edges(
     lists = form == "adjlist" or (form is None and suffix(path) in (".adjlist", ".adj"))
     if node_kinds == "two" and (packed or lists):
         raise ValueError(f"{path} is no table, and --node-kinds two needs one.")
+    kinds = None
     if packed:
         edges, ids, weights = _from_arrays(arrays.Arrays(path), weight)
     elif lists:
@@ -48,27 +49,24 @@ def read_edges(
             raise ValueError(f"{path} is an adjacency list, which holds no --edge-weights.")
         (edges, ids), weights = networkx_text.adjacency_lists(read_lines(path), path), None
     else:
-        edges, ids, weights = _from_table(_table(path, weight), columns, known, weight, node_kinds)
+        edges, ids, weights, kinds = _from_table(
+            _table(path, weight), columns, known, weight, node_kinds
+        )
     if not edges.size:
         raise ValueError(f"{path} holds no edges.")
     loops = edges[0] == edges[1]
-    pairs = np.sort(edges.min(0).astype(np.int64) * len(ids) + edges.max(0))
-    low, high = np.divmod(pairs[1:], len(ids))
-    repeats = ((pairs[1:] == pairs[:-1]) & (low != high)).sum()
+    pairs = np.sort((edges[0].astype(np.int64) * len(ids) + edges[1])[~loops])
+    repeats = (pairs[1:] == pairs[:-1]).sum()
     if weights is not None and repeats:
-        message = (
-            "%s: %d edge(s) are listed again. Weights in one direction add up, and the heavier "
-            "direction counts."
-        )
-        log.warning(message, path, repeats)
+        log.warning("%s: %d edge(s) are listed again, and their weights add up.", path, repeats)
         repeats = 0
     if repeats or loops.any():
-        message = "%s: ignored %d duplicate edge(s), in either direction, and %d self-loop(s)."
+        message = "%s: ignored %d duplicate edge(s) and %d self-loop(s)."
         log.warning(message, path, repeats, loops.sum())
     if (twins := ids.str.lower().duplicated()).any():
         message = "%s: %d id(s), such as %r, differ from another only in case, and count apart."
         log.warning(message, path, twins.sum(), ids[twins][0])
-    return edges, ids, weights
+    return edges, ids, weights, kinds
 
 
 def _table(path: File, weight: str | None) -> Table:
@@ -106,16 +104,16 @@ def _from_table(
         log.warning(f"{message}.", table.path, *(end + 1 for end in ends))
     whole, rows = spelled(pd.concat(both, ignore_index=True)), table.cells.index
     both = [whole.iloc[: len(rows)].set_axis(rows), whole.iloc[len(rows) :].set_axis(rows)]
-    codes, ids = pd.factorize(
-        pd.concat(end_names(table, ends, both, node_kinds)).sort_index(kind="stable")
-    )
+    both, are_two = end_names(table, ends, both, node_kinds)
+    codes, ids = pd.factorize(pd.concat(both).sort_index(kind="stable"))
     gaps = ids.isin(["NA", "NaN", "nan", "NULL", "None", "\\N"])
     if gaps.any() and len(ids) > 10 and ids[~gaps].str.isdigit().all():
         line = rows[gaps[codes].argmax() // 2]
         raise table.error(
             line, f"among numbers, {ids[gaps][0]!r} is a missing node. Delete the row"
         )
-    return codes.reshape(-1, 2).T, ids, weights
+    kinds = np.isin(np.arange(len(ids)), codes[1::2]).astype(np.int8) if are_two else None
+    return codes.reshape(-1, 2).T, ids, weights, kinds
 
 
 def _weights(table: Table, ends: list[int], choice: str | None) -> np.ndarray | None:
@@ -128,14 +126,10 @@ def _weights(table: Table, ends: list[int], choice: str | None) -> np.ndarray | 
         return None
     if len(found) > 1 or found[0] in ends:
         raise ValueError(f"{table.path}: name one column in --edge-weights, apart from the ends.")
-    values = numbers(table, found[0], has_decimal_comma(table, found), _REMEDY)
-    if (negative := values < 0).any():
-        problem = f"the weight {values[negative][0]:g} is negative. {_REMEDY}"
-        raise table.error(table.cells.index[negative.argmax()], problem)
-    return values
+    return numbers(table, found[0], has_decimal_comma(table, found), _REMEDY)
 
 
-def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
+def _from_arrays(found: arrays.Arrays, weight: str | None) -> tuple[Any, pd.Index, Any]:
     array = found.require(arrays.EDGES, "edges")
     if not sp.issparse(array) and array.dtype.kind == "f" and array.ndim == 2 and 2 in array.shape:
         # MATLAB holds every number as a double.
@@ -149,8 +143,8 @@ def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
         links = sp.csr_array(array)
         links = links != 0 if weight else links.astype(float)
         _checked(found.path, links.data, links.nnz)
-        upper = sp.triu(links.maximum(links.T), format="coo")
-        edges, count, weights = np.stack([upper.row, upper.col]), array.shape[0], upper.data
+        links = links.tocoo()
+        edges, count, weights = np.stack([links.row, links.col]), array.shape[0], links.data
     elif array.ndim == 2 and 2 in array.shape and array.dtype.kind in "iuU":
         edges = array if len(array) == 2 else array.T
         weights = None if weight == "none" else found.get([weight] if weight else arrays.WEIGHTS)
@@ -177,8 +171,6 @@ def _from_arrays(found: arrays.Arrays, weight: str | None) -> Edges:
 def _checked(path: File, weights: np.ndarray, edges: int) -> np.ndarray:
     if len(weights) != edges or weights.dtype.kind not in "biuf":
         raise ValueError(f"{path} needs a number for each of {edges} edges' weights. {_REMEDY}.")
-    if not (fits := np.isfinite(weights) & (weights >= 0)).all():
-        raise ValueError(
-            f"{path}: the weight {weights[~fits][0]} is negative or not finite. {_REMEDY}."
-        )
+    if not (fits := np.isfinite(weights)).all():
+        raise ValueError(f"{path}: the weight {weights[~fits][0]} is not finite. {_REMEDY}.")
     return weights

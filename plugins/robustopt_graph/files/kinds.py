@@ -21,15 +21,18 @@ _THINGS = re.compile(THING)
 
 def end_names(
     table: Table, ends: list[int], ids: list[pd.Series], node_kinds: str | None
-) -> list[pd.Series]:
-    """Return the ids at both ends. Those of two kinds start with their kind, as in ``user:7``."""
+) -> tuple[list[pd.Series], bool]:
+    """Return the ids at both ends, and whether they are of two kinds.
+
+    If the user says that they are, each id starts with its kind, as in ``user:7``.
+    """
     kinds = [table.kind(end) for end in ends]
     distinct = all(kinds) and kinds[0] != kinds[1]
     if node_kinds == "two":
         kinds = kinds if distinct else ["source", "target"]
-        return [f"{kind}:" + names for kind, names in zip(kinds, ids, strict=True)]
+        return [f"{kind}:" + names for kind, names in zip(kinds, ids, strict=True)], True
     if node_kinds is not None or not distinct or any(map(_ROLES.fullmatch, kinds)):
-        return ids
+        return ids, False
     shared = ids[0][among(ids[0], ids[1])]
     if len(shared):
         titles = [table.title(end) for end in ends]
@@ -43,4 +46,4 @@ def end_names(
         ):
             raise table.error(shared.index[0], doubt)
         log.warning("%s: %s. They are read as one.", table.path, doubt)
-    return ids
+    return ids, not len(shared)

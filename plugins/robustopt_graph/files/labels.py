@@ -35,12 +35,13 @@ def read_labels(
         path: A table, or arrays with a label or a one-hot row for each node.
         columns: In a table, the column of labels, which that of nodes may precede.
         known: Ids from other files, which tell a header from data and show the nodes' column.
-        multi_label: Of a cell with several labels, keep the ``"first"`` or the ``"whole"``.
+        multi_label: Of a cell with several labels, keep ``"all"`` as a set, the ``"first"``, or
+            the ``"whole"`` text as one class.
         unlabelled: What stands for no label in a table, besides an empty cell. By default it is
             ``-1``, and among numbers also ``NA`` and its like.
     """
     if not isinstance(path, Table) and suffix(path) in arrays.SUFFIXES:
-        return _from_arrays(arrays.Arrays(path))
+        return _from_arrays(arrays.Arrays(path), multi_label)
     table = path if isinstance(path, Table) else read_table(path)
     if table.cells.shape[1] < 2:
         raise ValueError(
@@ -57,10 +58,14 @@ def read_labels(
     labels = single_labels(table, _given(table, chosen[1], unlabelled), multi_label)
     rows = pd.DataFrame({"node": ids, "label": labels})
     given = rows[rows.label != ""].drop_duplicates()
+    if multi_label == "all":  # A node may also have a row for each of its labels.
+        sets = given.groupby("node", sort=False).label.agg(lambda each: frozenset().union(*each))
+        return sets.reindex(rows.node.unique()).rename(table.title(chosen[1]))
     if (again := given.node.duplicated()).any():
         node, label = given.loc[again.idxmax()]
         line = (given.node == node).idxmax()
         conflict = f"{node!r} is labelled {label!r}, but {given.label[line]!r} in line {line}"
+        conflict += ". If a node may have several labels, give --multi-label all"
         raise table.error(again.idxmax(), conflict)
     spellings = given.label.drop_duplicates()
     if (again := spellings[spellings.str.len() > 1].str.casefold().duplicated()).any():
@@ -111,13 +116,19 @@ def _given(table: Table, column: int, unlabelled: str | None) -> pd.Series:
     return labels.mask(missing, "")
 
 
-def _from_arrays(found: arrays.Arrays) -> pd.Series:
+def _from_arrays(found: arrays.Arrays, multi_label: str | None) -> pd.Series:
     array = found.require(arrays.LABELS, "labels")
     if array.ndim == 2 and 1 not in array.shape:
         members = sp.csr_array(array) != 0
         counts = members.sum(axis=1)
+        if multi_label == "all":
+            rows = np.split(members.indices.astype(str), members.indptr[1:-1])
+            return pd.Series([frozenset(row.tolist()) or None for row in rows], found.ids(), object)
         if counts.max() > 1:
-            raise ValueError(f"{found.path}, row {counts.argmax()}: a node has several labels.")
+            raise ValueError(
+                f"{found.path}, row {counts.argmax()}: a node has several labels. To predict sets, "
+                "give --multi-label all."
+            )
         array = np.where(counts, members @ np.arange(array.shape[1]), -1)
     labels, ids = spelled(array.ravel()), found.ids()
     if ids is not None and len(ids) != len(labels):

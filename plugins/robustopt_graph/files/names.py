@@ -8,7 +8,7 @@ SOURCE = rf"[:_]?(source|src|from|start|head){_TAIL}(\(.*\))?|.*:start_id(\(.*\)
 TARGET = rf"[:_]?(target|tgt|dst|dest|destination|to|end|tail){_TAIL}(\(.*\))?|.*:end_id(\(.*\))?"
 NODE = r"(node|vertex)([ _.-]?id)?|.*:id(\(.*\))?"
 LABEL = r"[:_]?labels?|class"
-WEIGHT = r"(edge[ _-]?)?weights?(:\w+)?"
+WEIGHT = r"(edge[ _-]?)?(weights?|sign)(:\w+)?"
 THING = "user|customer|author|item|movie|film|product|book|song|artist|tag|paper"
 ID = rf"{NODE}|(.*[ _.-])?id|({THING}|node|vertex|id|person|page|account)(id)?[ _.-]?[12ab]?"
 """A column of ids, though perhaps not the graph's."""

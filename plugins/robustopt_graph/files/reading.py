@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from robustopt_graph.files.content import File
@@ -27,6 +28,7 @@ def read_graph(
     edge_columns: Sequence[str] | None = None,
     edge_format: str | None = None,
     edge_weights: str | None = None,
+    directed: bool = False,
     node_kinds: str | None = None,
     feature_columns: Columns = None,
     categories: Sequence[str] | None = None,
@@ -48,13 +50,15 @@ def read_graph(
         edge_columns: The two ends of an edge. Give columns by name, or by position from 1.
         edge_format: ``"adjlist"`` or ``"table"``; by default the suffix decides.
         edge_weights: The column or array of weights, or ``"none"``. By default, the one that is
-            named ``weight``, or the values of a matrix.
+            named ``weight`` or ``sign``, or the values of a matrix. A negative weight is a sign.
+        directed: Keep the edges' directions, as evidence of their own.
         node_kinds: ``"two"`` if the ends of an edge are two kinds of node, whose ids then start
             with their kind, as in ``user:7``; ``"one"`` if they only seem to be.
         feature_columns: The column of ids, then any others to keep; or such a list for each file.
         categories: Columns of features that are categories, even if they look like numbers.
         label_columns: The column of labels, which that of nodes may precede.
-        multi_label: Of a cell with several labels, keep the ``"first"`` or the ``"whole"``.
+        multi_label: Of a cell with several labels, keep ``"all"``, the ``"first"``, or the
+            ``"whole"`` text as one class.
         unlabelled: What stands for no label in a table, besides an empty cell; by default, -1.
         support: Examples of new classes. They stay out of the graph, and out of its features.
         support_columns: Their column of nodes and that of labels.
@@ -64,7 +68,7 @@ def read_graph(
     label_source = None if labels is None else opened(labels)
     named = [s.text(0).iloc[1:] for s in (*sources, label_source) if isinstance(s, Table)]
     known = pd.concat([pd.Series(known, dtype="string[pyarrow]"), *named])
-    pairs, linked, weights = read_edges(
+    pairs, linked, weights, kinds = read_edges(
         edges, edge_columns, edge_format, known, edge_weights, node_kinds
     )
     ids, files = linked, open_features(sources, linked, feature_columns) if sources else []
@@ -84,8 +88,10 @@ def read_graph(
         if support is not None:
             given.append(read(support, columns=support_columns))
         _, matrix, names = joined(files, ids, categories, given)
-    graph = Graph.of(ids.get_indexer(linked)[pairs], ids, matrix, weights)
-    graph = replace(graph, feature_names=names)
+    graph = Graph.of(ids.get_indexer(linked)[pairs], ids, matrix, weights, directed)
+    # A node that is in no edge may be of either kind, so it counts as the first.
+    kinds = None if kinds is None else np.append(kinds, 0)[linked.get_indexer(ids)]
+    graph = replace(graph, feature_names=names, kinds=kinds)
     if labels is None:
         return graph
     return graph.labelled(given[0].reindex(ids).to_numpy(object, na_value=None))

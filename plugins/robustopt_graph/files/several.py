@@ -12,12 +12,12 @@ _PHRASE = r"[/+\s]"
 
 
 def single_labels(table: Table, labels: pd.Series, multi_label: str | None) -> pd.Series:
-    """Return one label for each cell: its ``"first"``, or the ``"whole"`` text.
+    """Return for each cell a set of ``"all"`` its labels, the ``"first"``, or the ``"whole"`` text.
 
     Without that choice, cells that combine the same few labels in several ways are refused.
     """
-    if multi_label not in (None, "first", "whole"):
-        raise ValueError(f"multi_label is 'first' or 'whole', not {multi_label!r}.")
+    if multi_label not in (None, "all", "first", "whole"):
+        raise ValueError(f"multi_label is 'all', 'first' or 'whole', not {multi_label!r}.")
     if multi_label == "whole":
         return labels
     parts = {cell: _split(cell, _LIST) for cell in labels.unique()}
@@ -28,14 +28,17 @@ def single_labels(table: Table, labels: pd.Series, multi_label: str | None) -> p
     phrases = {c: w for c, w in words.items() if len(w) > 1 and all(p in uses for p in w)}
     if len(phrases) >= 3:
         parts, mixed = parts | phrases, [*mixed, *phrases]
+    if multi_label == "all":
+        return labels.astype(object).map({c: frozenset(found) or "" for c, found in parts.items()})
     if multi_label == "first":
         return labels.map({cell: [*found, ""][0] for cell, found in parts.items()})
     if mixed:
         raise table.error(
             labels.isin(mixed).idxmax(),
             f"{labels[labels.isin(mixed)].iloc[0]!r} looks like several labels, and the cells "
-            f"would make {len(parts.keys() - {''})} classes. Give --multi-label first to keep each "
-            "node's first label, or --multi-label whole to make each combination a class",
+            f"would make {len(parts.keys() - {''})} classes. Give --multi-label all to predict "
+            "sets, --multi-label first to keep each node's first label, or --multi-label whole to "
+            "make each combination a class",
         )
     return labels
 
