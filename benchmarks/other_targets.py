@@ -48,17 +48,18 @@ def divided(nodes, count, seed):
     return examples, tests[:2000]
 
 
-def signs(count, seed):
+def signs(count, as_number, seed):
     """Call a trader bad if a rating in a held-out half of the edges is negative."""
-    edges = pd.read_csv(ROOT / "bitcoin-alpha/bitcoin_alpha.csv").to_numpy(int)
+    edges = pd.read_csv(ROOT / "bitcoin-alpha/bitcoin_alpha.csv").dropna().to_numpy(int)
     seen, held = np.array_split(np.random.default_rng(seed).permutation(edges), 2)
     ids = pd.RangeIndex(edges.max() + 1)
     data = graph.Graph.of(seen[:, :2].T, ids, weights=seen[:, 2], directed=True)
     y = np.isin(ids, held[held[:, 2] < 0, 1])
     examples, tests = divided(np.intersect1d(held[:, 1], seen[:, :2]), count, seed)
-    found = graph.fit(data).predict_proba(dict(zip(examples, y[examples], strict=True)), tests)[
-        True
-    ]
+    model, support = graph.fit(data), dict(zip(examples, y[examples] * 1, strict=True))
+    found = (
+        model.regress(support, tests).value if as_number else model.predict_proba(support, tests)[1]
+    )
     others = baselines(data, examples, y[examples, None] * 1.0, tests)
     return [100 * roc_auc_score(y[tests], each) for each in (found, *others)]
 
@@ -121,7 +122,8 @@ def compared(name, measure):
 
 def rows():
     for count in 200, 700:
-        yield compared(f"Bitcoin Alpha, AUC, {count} labels", partial(signs, count))
+        yield compared(f"Bitcoin Alpha, AUC, {count} labels", partial(signs, count, False))
+        yield compared("The same, by regress on 0 and 1", partial(signs, count, True))
     model, y = traffic()
     for count in 30, 200, 1000:
         yield compared(f"Page traffic, R², {count} values", partial(numbers, model, y, count))

@@ -39,10 +39,16 @@ def test_a_few_shot_model_with_eleven_views_keeps_its_embeddings(root, version):
     torch.testing.assert_close(graph.load(path).embeddings, expected)
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_a_few_shot_model_with_a_pool_predicts_as_it_did(root, version):
     model = graph.load(root / f"tests/stored/few-shot-{version}.safetensors")
     assert model.predict(nodes=["n8", "n32"]).label.tolist() == ["left", "right"]
+
+
+def test_a_few_shot_model_of_format_5_keeps_its_directions_signs_and_kinds(root):
+    stored = graph.load(root / "tests/stored/few-shot-5.safetensors").graph
+    assert len(stored.relations) == 4
+    assert stored.kinds.sum() == len(stored) // 10
 
 
 def test_a_checkpoint_of_format_1_resumes(root, tmp_path):

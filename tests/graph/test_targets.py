@@ -1,5 +1,7 @@
 """Directions, signs, numbers, sets, suspects, kinds of node and reasons."""
 
+from pathlib import Path
+
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -147,7 +149,7 @@ def test_a_reason_names_examples_of_the_label_and_what_decided(data, model):
 
 def test_a_stored_model_labels_newcomers_from_the_command_line(data, run, file):
     run("fit --out model.safetensors", data.y[:100].numpy())
-    with open("edges.csv", "a") as edges, open("x.csv", "a") as x:
+    with Path("edges.csv").open("a") as edges, Path("x.csv").open("a") as x:
         edges.writelines(f"new,{node}\n" for node in (2, 6, 10))
         x.write(",".join(["new", *map(str, data.x[2].tolist())]) + "\n")
     file("new\n5\n", "nodes.txt")
