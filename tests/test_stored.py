@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -105,3 +106,13 @@ def test_a_run_of_format_2_goes_on_as_its_release_would_have(root, tmp_path, row
     for column in "loss", "validation":
         found = [each[column] for each in report.history[row][1:]]
         assert found == pytest.approx([each[column] for each in expected], rel=1e-4)
+
+
+def test_a_checkpoint_with_a_zeroed_stretch_is_refused(root, tmp_path):
+    output = shutil.copytree(root / "tests/stored/run-2", tmp_path / "run")
+    path = output / "robust/checkpoint.pt"
+    with zipfile.ZipFile(path) as archive:
+        tensor = max((archive.read(n) for n in archive.namelist() if "/data/" in n), key=len)
+    path.write_bytes(path.read_bytes().replace(tensor, bytes(len(tensor))))
+    with pytest.raises(ValueError, match="damaged"):
+        ro.Config.load(output / "job.yaml").replace(output=output, methods=["robust"]).run()

@@ -1,6 +1,8 @@
 """Turns a table's raw columns into numbers, with scikit-learn's transformers. It reads no label."""
 
 import logging
+import re
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import scipy.sparse as sp
 
 log = logging.getLogger(__name__)
 
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]{2,}")
+"""Japanese and Chinese put no spaces between words."""
 _MOST_WORDS = 20_000
 _MOST_CATEGORIES = 5_000
 
@@ -87,9 +91,10 @@ def _indicators(column: pd.Series) -> tuple[Any, list[str]]:
 
     cells = column.astype(object).map(str, na_action="ignore").fillna("").astype(str)
     cells = cells.str.strip().str.casefold()
-    if not isinstance(column.dtype, pd.CategoricalDtype) and _is_text(cells[cells != ""]):
+    text = cells.astype(object).map(lambda cell: _UNSPACED.sub(_pairs, cell)).astype(str)
+    if not isinstance(column.dtype, pd.CategoricalDtype) and _is_text(text[text != ""]):
         words = CountVectorizer(binary=True, token_pattern=r"\w+", dtype=np.float32)
-        matrix = words.fit_transform(cells)
+        matrix = words.fit_transform(text)
         kept = _commonest(np.bincount(matrix.indices), _MOST_WORDS)
         return matrix[:, kept], words.get_feature_names_out()[kept].tolist()
     categories = OneHotEncoder(dtype=np.float32)
@@ -97,6 +102,11 @@ def _indicators(column: pd.Series) -> tuple[Any, list[str]]:
     kept = _commonest(np.bincount(matrix.indices), _MOST_CATEGORIES)
     names = categories.categories_[0][kept].tolist()
     return matrix[:, kept], names if any(names) else []
+
+
+def _pairs(run: re.Match[str]) -> str:
+    """Overlapping pairs of characters stand in for words."""
+    return f" {' '.join(map(''.join, pairwise(run[0])))} "
 
 
 def _is_text(cells: pd.Series) -> bool:

@@ -27,5 +27,4 @@ from .problem import Problem as Problem
 from .refinement import Refiner as Refiner
 from .refinement import fit as fit
 from .refinement import refine as refine
-from .repair import MetaPooling as MetaPooling
 from .repair import Repair as Repair

@@ -1,6 +1,7 @@
 """``robustopt refine``. It imports the numerical libraries only when it runs."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +90,7 @@ def refine(
     if labels and not report:
         raise click.UsageError("Refinement reads no labels. Add --report to score on them.")
     if feature_columns and not features:
-        # Without features, the option can only mean the table of embeddings.
-        embedding_columns, feature_columns = embedding_columns or feature_columns[-1], None
+        raise click.UsageError("--feature-columns needs --features; see --embedding-columns.")
     inputs = {"edges": edges, "embeddings": embeddings, "labels": labels, "features": features}
     options.refuse_overwriting(inputs, out, save)
 
@@ -127,9 +127,10 @@ def refine(
         refined, found["decision"] = refiner.vectors, refiner.decision
     else:
         refined = apply(chosen, aligned, seed)
-    tail.write_embeddings(refined, out)
-    if save:
-        refiner.save(save)
+    with ExitStack() as both:
+        if save:  # It takes the old file's place only once the vectors are written.
+            refiner.save(both.enter_context(ro.atomic_write(save)))
+        tail.write_embeddings(refined, out)
     found["moved"] = aligned.moved(refined)
     lines = [f"Wrote {out}: {found['moved']} vector(s) refined, {found['heads']} head(s) kept."]
     if report:

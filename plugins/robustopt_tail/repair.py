@@ -71,12 +71,6 @@ class Repair(ro.Settings):
         return Fitted(model, features, centre, radius, promises, decision), tails
 
 
-class MetaPooling(Repair):
-    """The earlier name of `Repair`, which takes no meta-updates."""
-
-    steps: Literal[0] = 0
-
-
 @dataclass(frozen=True, eq=False)
 class Fitted:
     """What `Repair` has learned from one graph.

@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,11 @@ _DEFAULTS_OF_FORMAT_1 = {
 }
 _SHARPNESS = "radius", "probability", "direction", "adaptive", "average"
 
+_UNREADABLE = (
+    *(RuntimeError, EOFError, OSError, LookupError, TypeError),
+    *(pickle.UnpicklingError, zipfile.BadZipFile),
+)
+
 
 def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
     # Given a path, torch reports a full disk as a broken archive.
@@ -38,10 +44,16 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
     remedy = "Move it away, or choose another output folder, to start afresh."
     with path.open("rb") as file:
         try:
+            # torch stores a checksum with each tensor, and does not read it.
+            if zipfile.ZipFile(file).testzip() is not None:
+                raise zipfile.BadZipFile
+            file.seek(0)
             saved = torch.load(file, map_location="cpu", weights_only=True)
             version, before = saved["format"], saved["settings"]
-        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, TypeError):
-            raise ValueError(f"{path} is truncated or is not a checkpoint. {remedy}") from None
+        except _UNREADABLE:
+            raise ValueError(
+                f"{path} is truncated or damaged, or is not a checkpoint. {remedy}"
+            ) from None
     if version not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
     state = {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}

@@ -34,14 +34,14 @@ class _Loader(yaml.SafeLoader):
             raise self._error(f"with its aliases written out, it holds over {_LARGEST} values")
         return node
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise self._error(f"{key.value!r} is given twice", key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
 
     def _error(self, problem: str, mark: Any = None) -> yaml.YAMLError:
         return yaml.MarkedYAMLError(None, None, problem, mark or self.get_mark())

@@ -156,7 +156,7 @@ def test_bad_input_is_refused_with_its_place(file, role, content, message):
     [
         ("id,a\n7,1\nNA,nan\n", "line 3: in column 'a', 'nan' is not a finite"),
         ("id,a,b\n7,1,2\nNA,1\n007,1,2\n", "line 3.*missing"),
-        ("id,a,note\n7,1,new\nNA,2,old\n", "'note'.*--feature-columns"),
+        ("id,a,note\n7,1,new\nNA,2,old\n", "'note'.*--embedding-columns"),
     ],
 )
 def test_vectors_are_numbers_without_gaps(file, content, message):

@@ -38,8 +38,8 @@ def test_rows_without_ids_are_the_nodes_by_number(run, graph, x):
 def test_a_table_may_hold_other_columns(run, tmp_path):
     (tmp_path / "base.csv").write_text("note,id,a,b\nok,0,1,2\nfine,1,3,4\n")
     (tmp_path / "edges.csv").write_text("0,1\n")
-    assert "--feature-columns" in run("--embeddings base.csv --out new.csv").output
-    assert run("--embeddings base.csv --feature-columns id,a,b --out new.csv").exit_code == 0
+    assert "--embedding-columns" in run("--embeddings base.csv --out new.csv").output
+    assert run("--embeddings base.csv --embedding-columns id,a,b --out new.csv").exit_code == 0
     assert pd.read_csv("new.csv").columns.tolist() == ["node", "a", "b"]
 
 

@@ -185,11 +185,6 @@ def test_a_raw_table_gives_a_vector_to_a_node_with_no_link(graph, x):
     assert graph.y[np.linalg.norm(x[:120] - found.matrix[-1], axis=1).argmin()] == 1
 
 
-def test_the_earlier_name_still_works(graph, x):
-    old = tail.refine(graph, x, method=tail.MetaPooling(steps=0, objective="links"))
-    np.testing.assert_array_equal(old, tail.refine(graph, x, objective="links"))
-
-
 def test_restoration_lifts_the_direction_that_smoothing_damps():
     sharp = np.random.default_rng(0).normal(size=(500, 3)).astype("f4")
     gains = restored(np.eye(3), sharp * np.float32([1, 1, 0.4]), sharp).diagonal()

@@ -27,7 +27,7 @@ class Arrays:
 
     def __init__(self, path: File) -> None:
         self.path = path
-        source = io.BytesIO(read_bytes(path))
+        self._source = source = io.BytesIO(read_bytes(path))
         with self._unpacking():
             found = loadmat(source) if suffix(path) == ".mat" else np.load(source)
         self._found = {"": found} if isinstance(found, np.ndarray) else found
@@ -40,7 +40,7 @@ class Arrays:
                 with self._unpacking():
                     return _plain(self._read(name))
             for prefix in (f"{name}_", f"{name}_matrix.") if name else ("",):
-                if {f"{prefix}indptr", f"{prefix}row"} & self._keys.keys():
+                if {f"{prefix}indptr", f"{prefix}row", f"{prefix}offsets"} & self._keys.keys():
                     with self._unpacking():
                         return self._sparse(prefix)
         return None
@@ -65,14 +65,15 @@ class Arrays:
         return ids
 
     def _sparse(self, prefix: str) -> sp.csr_array:
+        if "format" in self._keys and not prefix:
+            return sp.csr_array(_plain(sp.load_npz(io.BytesIO(self._source.getvalue()))))
         if "row" in self._keys:
             values, *places, shape = map(self._read, ("data", "row", "col", "shape"))
             return sp.csr_array((values, places), shape=tuple(shape))
         *parts, shape = (self._read(prefix + key) for key in ("data", "indices", "indptr", "shape"))
-        by_column = "format" in self._keys and self._read("format").item() in (b"csc", "csc")
-        matrix = (sp.csc_array if by_column else sp.csr_array)(tuple(parts), shape=tuple(shape))
+        matrix = sp.csr_array(tuple(parts), shape=tuple(shape))
         matrix.check_format()
-        return matrix.tocsr()
+        return matrix
 
     def _read(self, name: str) -> Any:
         return self._found[self._keys[name]]
@@ -92,7 +93,7 @@ class Arrays:
 def _plain(array: Any) -> Any:
     """Return bytes as text, and MATLAB's cell arrays as their content."""
     if sp.issparse(array):
-        array = array.tocsc() if array.format == "coo" else array
+        array = array.tocsc() if array.format in ("coo", "dia") else array
         array.check_format()
     elif array.dtype.kind == "O":
         cells = [cell.item() if cell.size else "" for cell in array.ravel()]

@@ -1,5 +1,6 @@
 """Gives a table's columns their types: numbers, flags, dates, categories or text."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -11,6 +12,14 @@ from robustopt_graph.files.tables import Table
 _PASS = 10**6
 """The cells that are parsed at once."""
 _PLAIN = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+_TOP = 20
+_ITEM = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+_VECTOR = re.compile(
+    rf"(?![-+]?\d{{1,3}}([,. ]\d{{3}})*[.,]\d+$)[\[(]?\s*{_ITEM}([\s,;]+{_ITEM})+\s*[\])]?"
+)
+"""Several numbers, but not one with its thousands marked."""
+_REAL = re.compile(r"\d\.|\.\d")
+"""Lists of whole numbers may be ids, which count as words."""
 _SPACE = "[ \xa0\u202f]"
 _NUMBER_LIKE = rf"[-+(]?[$€£¥]? ?-?[.,]?\d([\d.,']|{_SPACE})*(e[-+]?\d+)?[%$€£¥)-]?|[-+]?inf"
 _GAPS = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."]
@@ -36,6 +45,26 @@ def typed(table: Table, columns: Sequence[int], categories: Collection[int]) -> 
         else:
             found[column] = _parsed(table, column, comma)
     return pd.concat([plain, pd.DataFrame(found, table.cells.index)], axis=1)[list(columns)]
+
+
+def unpacked(table: Table, columns: list[int]) -> tuple[Table, list[int]]:
+    """Give each number of a vector in one cell, such as ``[0.1, 0.2]``, a column of its own."""
+    kept, top = [], table.cells.iloc[:_TOP, columns].to_numpy(object).T
+    for column, cells in zip(columns, top, strict=True):
+        given = [cell for cell in cells if isinstance(cell, str) and cell]
+        if not (given and all(map(_VECTOR.fullmatch, given)) and _REAL.search(" ".join(given))):
+            kept.append(column)
+            continue
+        text = table.text(column).str.strip("[]() ")
+        parts = text.str.split(r"[\s,;]+", expand=True, regex=True)
+        if (short := parts.isna().any(axis=1) & (text != "")).any():
+            problem = f"the vector in {table.title(column)!r} is shorter than others"
+            raise table.error(short.idxmax(), problem)
+        names = table.names and table.names + [f"{table.title(column)}[{n}]" for n in parts]
+        kept += [table.cells.shape[1] + n for n in parts]
+        joined = pd.concat([table.cells, parts.fillna("")], axis=1, ignore_index=True)
+        table = Table(table.path, joined, names)
+    return table, kept
 
 
 def plain_numbers(table: Table, columns: Sequence[int]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import io
 import re
 from itertools import islice
+from statistics import mode
 
 import pandas as pd
 
@@ -37,9 +38,36 @@ def read_lines(path: File) -> str:
     for form, start in _OTHER_FORMATS.items():
         if re.match(start, top, re.IGNORECASE):
             raise ValueError(f"{path} is {form}, which is not read here. Save it as a CSV table.")
+    if suffix(path) == ".lgl":
+        raise ValueError(f"{path} is LGL, which is not read here. Save it as NCOL or a CSV table.")
+    if top.startswith('"') and "NA" in text and _quotes_all_text(text):
+        text = re.sub(rf"({_QUOTED})|(?<![^\s,;])NA(?![^\s,;])", lambda m: m[1] or '""', text)
     if not any(mark in text for mark in ("#", "%", "```", "---")):
         return text
-    return re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", text, flags=re.MULTILINE)
+    bare = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", text, flags=re.MULTILINE)
+    _refuse_rows_like_comments(text, bare, path)
+    return bare
+
+
+def _quotes_all_text(text: str) -> bool:
+    """R does, and so a bare ``NA`` is its missing value."""
+    words = re.findall(r"[^\W\d]+", re.sub(_QUOTED, "", text[: text.rfind("\n", 0, 10**5)]))
+    return set(words) <= {"NA", "NaN", "Inf", "TRUE", "FALSE", "e"}
+
+
+def _refuse_rows_like_comments(text: str, bare: str, path: File) -> None:
+    """Refuse a comment that stands among the rows and has as many cells as they have."""
+    rows = [row for row in bare.split("\n", 10 * SAMPLE)[:-1] if row.strip()][:SAMPLE]
+    if not rows or (mark := stated(path).separator or _separator(rows, path)) == " ":
+        return
+    marks, begun = mode(re.sub(_QUOTED, "", row).count(mark) for row in rows), False
+    for line, (row, left) in enumerate(zip(text.split("\n"), bare.split("\n"), strict=True), 1):
+        if begun and not left and row.startswith(("#", "%")) and row.count(mark) == marks > 0:
+            raise ValueError(
+                f"{path}, line {line}: {row[:40]!r} may be a row or a comment. Put its first cell "
+                "in quotes, or delete it."
+            )
+        begun = begun or left.count(mark) == marks
 
 
 def split(text: str, path: File) -> pd.DataFrame:

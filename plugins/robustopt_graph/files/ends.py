@@ -26,6 +26,11 @@ def end_columns(table: Table, taken: list[int]) -> list[int]:
     if plain and not timed:
         return [side[0] for side in named]
     left = list(table.cells.columns)
+    if len(left) == 2 and (weights := table.matching(names.WEIGHT)):
+        raise ValueError(
+            f"{table.path} has one column of nodes beside {table.title(weights[0])!r}, where an "
+            "edge needs two. If both hold nodes, give --edge-columns 1,2."
+        )
     if len(left) == 2:
         return left
     _refuse_matrix(table)

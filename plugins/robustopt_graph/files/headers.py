@@ -66,7 +66,7 @@ def refuse_strays(table: Table, columns: Sequence[pd.Series], known: Sequence[An
         if (cut := column.iloc[:SAMPLE].str.fullmatch(r"\d[.,]\d{1,5}E\+[1-9]\d")).any():
             problem = f"a spreadsheet has rounded the id {column[cut.idxmax()]!r}"
             raise table.error(cut.idxmax(), f"{problem}. Export the column as text")
-    if len(table.cells) < 3:
+    if len(table.cells) < 3 or suffix(table.path) in (".parquet", ".pq"):
         return
     for row in 0, -1:
         cells, line = [column.iloc[row] for column in columns], table.cells.index[row]
@@ -74,7 +74,9 @@ def refuse_strays(table: Table, columns: Sequence[pd.Series], known: Sequence[An
             shapes = [_shapes(column.iloc[1:]) for column in columns]
             odd = len(table.cells) > 3 and all(map(_breaks, cells, shapes))
             odd |= table.names is not None and all(map(is_heading, cells)) and "0" in shapes[0]
-            odd &= stated(table.path).header is None
+            # A header has no real numbers beside its first cell.
+            reals = as_text(table.cells.iloc[0, 1:_WIDEST]).str.fullmatch(r"-?\d+\.\d+(e-?\d+)?")
+            odd &= stated(table.path).header is None and not reals.any()
             problem = (
                 "looks like a second row of the header. Delete one, or give the line of the "
                 f"header's last row, as in --header {Path(table.path).name}={line}"
@@ -131,7 +133,8 @@ def _is_pandas_header(
     if keys == 1 and ((starts == "0").any() or (len(known) and not among(["0"], known).any())):
         return True
     if suffix(body.path) not in (".csv", ".tsv", ".xlsx"):
-        return False
+        recurs = any(among(end, ["0", "1"]).any() for end in (starts, ends))
+        return False if keys == 1 or recurs or among(["0", "1"], known).any() else None
     if keys == 1:
         follows = starts.iloc[0] == "1" and (len(known) or len(below) < 4)
         return False if follows or len(starts) + 1 == len(known) else None

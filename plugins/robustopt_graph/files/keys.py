@@ -11,6 +11,7 @@ from robustopt_graph.files.headers import refuse_strays
 from robustopt_graph.files.spelling import among, spelled
 from robustopt_graph.files.tables import Table
 from robustopt_graph.files.trimming import is_counter
+from robustopt_graph.layout import stated
 
 _ROWS, _COLUMNS = 5000, 30
 """How much of a table is compared with the graph, apart from the columns named like ids."""
@@ -21,6 +22,23 @@ def nodes(table: Table, column: int, known: Sequence[Any]) -> pd.Series:
     graph = pd.Index(known, dtype=str)
     refuse_strays(table, [table.text(column, "node")], known)
     return _ids(table, column, graph)
+
+
+def by_line(table: Table, known: Sequence[Any], columns: Sequence[str] | None) -> Table:
+    """Add a column of ids to a table of numbers that has none, and a row for each node 0, 1, ..."""
+    cells, graph = table.cells, pd.Index(known, dtype=str)
+    if table.names is not None or columns or stated(table.path).header or len(cells) != len(graph):
+        return table
+    ids, top = pd.RangeIndex(len(cells)).astype(str), cells.iloc[:_ROWS, :_COLUMNS]
+    if top.iloc[:2].apply(pd.to_numeric, errors="coerce").isna().any(axis=None):
+        return table
+    hits = (among(spelled(top[column]).unique(), graph).sum() for column in top)
+    if not among(ids, graph).all() or (cells.shape[1] > 1 and 2 * max(hits) >= len(top)):
+        return table
+    if cells.shape[1] > 1 and top.iloc[0].tolist() == list(map(str, top.columns)):
+        return table  # That is pandas' header, so a row is missing.
+    cells = pd.concat([pd.Series(ids, cells.index), cells], axis=1, ignore_index=True)
+    return Table(table.path, cells, ["node", *(str(n + 1) for n in cells.columns[1:])])
 
 
 def row_numbers(table: Table) -> list[int]:

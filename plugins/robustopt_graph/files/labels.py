@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from robustopt_graph.files import arrays, names
 from robustopt_graph.files.content import File, suffix
 from robustopt_graph.files.headers import headed
-from robustopt_graph.files.keys import key_column, nodes, row_numbers
+from robustopt_graph.files.keys import by_line, key_column, nodes, row_numbers
 from robustopt_graph.files.several import single_labels
 from robustopt_graph.files.spelling import among, spelled
 from robustopt_graph.files.tables import Table, read_table
@@ -42,7 +42,7 @@ def read_labels(
     """
     if not isinstance(path, Table) and suffix(path) in arrays.SUFFIXES:
         return _from_arrays(arrays.Arrays(path), multi_label)
-    table = path if isinstance(path, Table) else read_table(path)
+    table = by_line(path if isinstance(path, Table) else read_table(path), known, columns)
     if table.cells.shape[1] < 2:
         raise ValueError(
             f"{table.path} has one column, where it needs a node and a label. Give --separator."
@@ -77,7 +77,9 @@ def read_labels(
 def _label_column(table: Table, key: int) -> int:
     skipped = {key, *row_numbers(table)}
     every = others = [c for c in table.cells.columns if c not in skipped]
-    for pattern in names.LABEL, r"(.*[ _-])?(label|class|type|category|group|target|y)":
+    # Beside a lone `x`, `y` is as likely a coordinate.
+    usual = "label|class|type|category|group|target" + ("" if table.matching("x") else "|y")
+    for pattern in names.LABEL, rf"(.*[ _-])?({usual})":
         if len(named := [c for c in table.matching(pattern) if c in others]) == 1:
             others = named
     if len(others) == 1 < len(every):

@@ -16,6 +16,8 @@ ROW_NUMBERS = r"|unnamed: \d+(\.\d+)?|\.\.\.1|level_0|__index_level_0__"
 """What pandas and R call the index that they write, and what it becomes when read back."""
 MEASURE = rf"{WEIGHT}|rating|score|count|value|amount|distance|year|date|time(stamp)?|:?type|label"
 
+_TYPED = re.compile(r":(token|float)(_seq)?$")
+"""RecBole gives each column its type, as in ``user_id:token``."""
 _HEADING = re.compile(
     rf"{SOURCE}|{TARGET}|{ID}|{LABEL}|{WEIGHT}|name|unnamed: \d+"
     r"|(sender|receiver|recipient|parent|child|follower|followee|friend|citing|cited|payer|payee"
@@ -30,4 +32,5 @@ def is_heading(cell: str) -> bool:
 
 def name_of(cell: str) -> str:
     """Return a header's cell as it is compared."""
-    return cell.strip().lstrip("#").strip().casefold()
+    name = cell.strip().lstrip("#").strip().casefold()
+    return _TYPED.sub("", name)

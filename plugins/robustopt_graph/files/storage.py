@@ -1,6 +1,7 @@
 """Stores a fitted model as safetensors, from which loading can run no code."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,8 +24,10 @@ def save_arrays(
     header = {"kind": kind, "format": str(version), "metadata": json.dumps(metadata)}
     if len(json.dumps(header)) > _HEADER_BYTES:
         arrays = {**arrays, _METADATA: np.frombuffer(header.pop("metadata").encode(), np.uint8)}
+    arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
+    header["checksum"] = _checksum(arrays, header)
     with ro.atomic_write(path) as draft:
-        draft.write_bytes(save({k: np.array(v, order="C") for k, v in arrays.items()}, header))
+        draft.write_bytes(save(arrays, header))
 
 
 def load_arrays(path: File, kind: str, version: int) -> tuple[dict[str, np.ndarray], Any]:
@@ -39,5 +42,14 @@ def load_arrays(path: File, kind: str, version: int) -> tuple[dict[str, np.ndarr
         raise ValueError(f"{path} holds {header.get('kind', 'foreign tensors')}, not a {kind}.")
     if int(header["format"]) > version:
         raise ValueError(f"{path} has format {header['format']}, which needs a newer robustopt.")
+    if "checksum" in header and header["checksum"] != _checksum(arrays, header):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum.")
     text = arrays.pop(_METADATA).tobytes() if _METADATA in arrays else header["metadata"]
     return arrays, json.loads(text)
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], header: Mapping[str, str]) -> str:
+    total = zlib.crc32(header.get("metadata", "").encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].ravel().view(np.uint8).data, total)
+    return f"{total:08x}"

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import robustopt as ro
 from robustopt_graph.files.content import File, read_bytes, suffix, unpacking
@@ -94,7 +96,9 @@ def read_table(path: File, text: str | None = None) -> Table:
     source = io.BytesIO(read_bytes(path))
     if suffix(path) != ".xlsx":
         with unpacking(path, "Parquet"):
-            frame = pd.read_parquet(source)
+            # Beside a null, a long integer would lose digits as a float.
+            whole = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+            frame = pq.read_table(source).to_pandas(types_mapper=whole.get)
         return _from_frame(frame, path)
     with unpacking(path, "a workbook"):
         cells = pd.read_excel(source, header=None, dtype=str, na_filter=False).fillna("")

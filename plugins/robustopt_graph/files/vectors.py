@@ -9,10 +9,10 @@ import pandas as pd
 import scipy.sparse as sp
 
 from robustopt_graph.files import arrays
-from robustopt_graph.files.cells import has_decimal_comma, numbers, plain_numbers
+from robustopt_graph.files.cells import has_decimal_comma, numbers, plain_numbers, unpacked
 from robustopt_graph.files.content import File, read_unicode, suffix
 from robustopt_graph.files.headers import headed
-from robustopt_graph.files.keys import key_column, nodes, row_numbers
+from robustopt_graph.files.keys import by_line, key_column, nodes, row_numbers
 from robustopt_graph.files.spelling import spelled_index
 from robustopt_graph.files.tables import Table, read_table
 from robustopt_graph.graph import Matrix
@@ -60,7 +60,7 @@ def keyed(
     table: Table, columns: Sequence[str] | None, known: Sequence[Any]
 ) -> tuple[Table, pd.Index, list[int]]:
     """Return a table without its header, the id of each row, and the other columns to keep."""
-    table = headed(table, 1, known, columns)
+    table = headed(by_line(table, known, columns), 1, known, columns)
     chosen = [table.column(name) for name in columns or ()]
     key, *kept = chosen or [key_column(table, known, "--feature-columns")]
     unnamed = set(row_numbers(table)) - set(table.matching("x"))
@@ -73,6 +73,7 @@ def keyed(
     if (again := ids.duplicated()).any():
         name = ids[again.idxmax()]
         raise table.error(again.idxmax(), f"{name!r} is also in line {(ids == name).idxmax()}")
+    table, kept = unpacked(table, kept)
     return table, pd.Index(ids.array), kept
 
 
@@ -80,7 +81,7 @@ def _from_table(table: Table, columns: Sequence[str] | None, known: Sequence[Any
     table, ids, kept = keyed(table, columns, known)
     comma, remedy = (
         has_decimal_comma(table, kept),
-        "Mend it, or list the others in --feature-columns",
+        "Mend it, or list the others in --embedding-columns",
     )
     plain = plain_numbers(table, [] if comma else kept).reindex(columns=kept)
     matrix = plain.to_numpy(float, copy=True)
