@@ -34,7 +34,6 @@ def edge_options(command: Callable[..., Any], required: bool = True) -> Callable
             metavar="COLUMN",
             help="The column of weights, or `none`. By default, the one named `weight`.",
         ),
-        click.option("--directed", is_flag=True, help="Treat in- and out-neighbours apart."),
         click.option(
             "--node-kinds",
             type=click.Choice(["one", "two"]),
@@ -76,9 +75,10 @@ def feature_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the features, the labels and their columns, as `read_graph` takes them."""
+    """Add the directions, the features and the labels, as `read_graph` takes them."""
     return _with(
         command,
+        click.option("--directed", is_flag=True, help="Treat in- and out-neighbours apart."),
         feature_options,
         click.option("--labels", type=FILE, help="The known label of some nodes."),
         columns_option("--label-columns", "The column of labels, or those of nodes and labels."),

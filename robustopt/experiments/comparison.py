@@ -91,7 +91,11 @@ def compare(
                 method, folder, settings, name if progress else None
             )
             slow = tqdm(
-                chosen.items(), f"testing {name}", leave=False, disable=not progress, delay=2
+                chosen.items(),
+                f"testing {name}",
+                leave=False,
+                disable=not progress or None,
+                delay=2,
             )
             scores = {key: experiment.score(adapters, _TEST, episodes, each) for key, each in slow}
         report.learners[name] = [adapter.learner for adapter in adapters]

@@ -109,7 +109,8 @@ def meta_train(
         if not trainer.history:
             review(0)
         done = trainer.step
-        hidden = label is None or not leader or done == steps
+        # With None, the bar shows only on a terminal.
+        hidden = label is None or not leader or done == steps or None
         for step in tqdm(range(done + 1, steps + 1), label, steps, initial=done, disable=hidden):
             trainer.update(step, draw, is_last=step == steps)
             if step % validate_every == 0 or step == steps:

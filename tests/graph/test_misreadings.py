@@ -100,3 +100,8 @@ def test_a_model_with_a_zeroed_stretch_is_refused(make_graph, tmp_path):
     path.write_bytes(content[:-20_000] + bytes(1000) + content[-19_000:])
     with pytest.raises(ValueError, match="checksum"):
         graph.load(path)
+
+
+def test_a_typeset_minus_is_a_sign(file):
+    data = graph.read_graph(file("from,to,sign\na,b,1\nb,c,\N{MINUS SIGN}1\n"))
+    assert data.arcs[1, 2] == -1

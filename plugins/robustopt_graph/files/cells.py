@@ -110,6 +110,7 @@ def numbers(
         values = cells.to_numpy(np.float64, na_value=np.nan)
     else:
         text = table.text(column).str.lower().replace(_FLAGS) if text is None else text
+        text = text.str.replace("\N{MINUS SIGN}", "-")
         commas = text[text.str.contains(",", regex=False)]
         if len(commas) and commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
             problem = f"the comma in {commas.iloc[0]!r} may mark decimals or thousands"
