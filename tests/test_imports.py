@@ -72,6 +72,7 @@ def test_private_names_of_torch_stand_in_one_folder(root):
 def test_plugins_use_only_public_names(root):
     for plugin in (file.parent for file in root.glob("plugins/*/plugin.py")):
         inner = {name for name in imported(plugin) if name.startswith("robustopt") and "." in name}
+        inner.discard("robustopt_io.options")
         assert {name.split(".")[0] for name in inner} <= {plugin.name}
         used = {
             node.attr
@@ -100,3 +101,8 @@ def test_building_an_adapter_imports_no_command_line():
     )
     assert "robustopt_graph.plugin" in loaded.stdout
     assert not re.findall(r"click|\.cli\b|\.command|\.options", loaded.stdout)
+
+
+def test_the_package_for_files_needs_no_other_plugin(root):
+    packages = {name.split(".")[0] for name in imported(root / "plugins/robustopt_io")}
+    assert {name for name in packages if name.startswith("robustopt_")} == {"robustopt_io"}

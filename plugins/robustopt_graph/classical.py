@@ -9,8 +9,8 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
-from robustopt_graph.graph import Matrix
 from robustopt_graph.reduction import ratio, sampled
+from robustopt_io import Matrix
 
 
 def classical(x: Matrix, width: int) -> Callable[[Tensor], Tensor]:

@@ -10,7 +10,8 @@ import click
 
 import robustopt as ro
 import robustopt_graph as graph
-from robustopt_graph.options import (
+import robustopt_io
+from robustopt_io.options import (
     FILE,
     columns_option,
     edge_options,
@@ -204,16 +205,14 @@ def _default_model(dataset: str | None, far: bool, **options: Any) -> Any:
 
 def _work(options: dict[str, Any], table: Path | None) -> Any:
     """Refuse a bad name for the table before the work, and return the module that does it."""
-    from robustopt_graph.files.writing import check_table_suffix
-
     if table is not None:
         refuse_overwriting(options, table)
-        check_table_suffix(table)
+        robustopt_io.check_table_suffix(table)
     return import_module("robustopt_graph.fewshot.labelling")
 
 
 def _write(table: Any, out: Path, as_json: bool, summary: str, **more: Any) -> None:
-    graph.files.write_table(table, out)
+    robustopt_io.write_table(table, out)
     click.echo(
         json.dumps({"nodes": len(table), **more}) if as_json else summary.format(len(table), out)
     )

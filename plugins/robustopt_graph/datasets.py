@@ -17,8 +17,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
 import robustopt as ro
-from robustopt_graph.files.places import data_path
-from robustopt_graph.files.reading import read_graph
+from robustopt_io import data_path, read_graph
 
 
 class _Named(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from pydantic import Field, PositiveInt
 
 import robustopt as ro
-from robustopt_graph.graph import Graph, as_graph
+from robustopt_io import Graph, as_graph
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from robustopt_graph.graph import Graph, Matrix
+from robustopt_io import Graph, Matrix
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 """``gate(products, weights)`` gives each edge a factor, from the inner product of its ends."""

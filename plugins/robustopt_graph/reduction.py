@@ -9,8 +9,8 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import as_tensor, with_values
+from robustopt_io import Graph, Matrix
 
 _SAMPLE = 50_000
 """Weights and directions are estimated from at most this many nodes."""

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 import robustopt as ro
 from robustopt_graph.episodes import Episodes
-from robustopt_graph.graph import Graph, as_graph
+from robustopt_io import Graph, as_graph
 
 
 class WalkEpisodes(Episodes):

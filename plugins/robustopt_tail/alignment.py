@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robustopt_graph import Vectors, as_graph, files
+import robustopt_io
+from robustopt_io import Vectors, as_graph
 from robustopt_tail import neighbours
 from robustopt_tail.problem import Problem
 
@@ -157,7 +158,7 @@ def _ids(vectors: Vectors, nodes: pd.Index) -> pd.Index:
     ids = None if vectors.ids is None else _distinct(pd.Index(vectors.ids).map(str))
     if ids is not None and len(ids) != count:
         raise ValueError(f"There are {len(ids)} ids for {count} vectors.")
-    return files.matched("The matrix of vectors", ids, count, nodes)
+    return robustopt_io.matched("The matrix of vectors", ids, count, nodes)
 
 
 def _distinct(ids: pd.Index) -> pd.Index:

@@ -14,7 +14,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.special import expit
 
 import robustopt as ro
-from robustopt_graph import as_graph, smoothing_matrix
+from robustopt_graph import smoothing_matrix
+from robustopt_io import as_graph
 from robustopt_tail import neighbours
 from robustopt_tail.meta_tail2vec.regressor import TailRegressor
 from robustopt_tail.problem import Problem

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import robustopt as ro
-import robustopt_graph
+import robustopt_io
 import robustopt_tail as tail
-from robustopt_graph import options
+from robustopt_io import options
 
 BASES = {
     "deepwalk": "DeepWalk",
@@ -99,7 +99,7 @@ def refine(
     from robustopt_tail.refinement import apply
 
     check_degree(max_degree)
-    graph = robustopt_graph.read_graph(
+    graph = robustopt_io.read_graph(
         edges, list(features) or None, labels, feature_columns=feature_columns, **settings
     )
     click.get_current_context().with_resource(ro.threads_for(10**4 * len(graph)))
@@ -115,7 +115,7 @@ def refine(
         if features:
             # A node with no link has a random vector, and its features give a better one.
             linked = graph.degree > 0
-            given = robustopt_graph.Vectors(graph.ids[linked], given[linked])
+            given = robustopt_io.Vectors(graph.ids[linked], given[linked])
     aligned = Alignment.of(graph, given, max_degree, graph.features if features else None)
     checked_kind(out, aligned.vectors.ids)
 

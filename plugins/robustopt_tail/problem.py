@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from robustopt_graph import Graph
+from robustopt_io import Graph
 
 MAX_DEGREE = 5
 """The slides call a node a tail if it has at most this many neighbours."""

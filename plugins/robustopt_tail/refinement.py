@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from robustopt_graph import Vectors
+from robustopt_io import Vectors
 from robustopt_tail.alignment import Alignment
 from robustopt_tail.files.refiners import read_refiner, write_refiner
 from robustopt_tail.problem import MAX_DEGREE, Method, Similarity
@@ -41,7 +41,7 @@ def refine(
     length, a sum or a sign that all vectors share. A log line says what was decided.
 
     Args:
-        graph: An ``edge_index``, or anything else that `robustopt_graph.as_graph` takes.
+        graph: An ``edge_index``, or anything else that `robustopt_io.as_graph` takes.
         embeddings: A tensor or an array with a row for each node, in the graph's order. Or
             `Vectors`, which are matched by their ids as text; a node that has no vector then gets
             one, after the others.

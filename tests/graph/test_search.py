@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 import robustopt_graph as rg
 from robustopt.cli import main
 from robustopt_graph.fewshot.search import pagerank
-from robustopt_graph.files.examples import read_examples
+from robustopt_io.readers.examples import read_examples
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from robustopt_graph.defence import Defence
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, as_tensor
 from robustopt_graph.reduction import Reduction, levelled, whitening
+from robustopt_io import Graph, Matrix
 
 WIDTH = 32
 WIDE = 256

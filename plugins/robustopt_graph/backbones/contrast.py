@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustopt_graph.backbones.agreement import WIDTH
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import as_tensor
 from robustopt_graph.reduction import Reduction
+from robustopt_io import Graph, Matrix
 
 _WAYS, _NEIGHBOURS, _STEPS, _RATE = 384, 3, 60, 0.035
 

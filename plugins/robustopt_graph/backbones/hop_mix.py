@@ -12,10 +12,10 @@ from robustopt_graph.backbones.agreement import WIDE, WIDTH, Agreement, reducer
 from robustopt_graph.backbones.contrast import contrast
 from robustopt_graph.backbones.propagated import Propagated
 from robustopt_graph.defence import Defence
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, hops
 from robustopt_graph.prototypes import Prototypes
 from robustopt_graph.reduction import Reduction, levelled
+from robustopt_io import Graph, Matrix
 
 DEPTHS = 0, 2, 16
 _VIEWS = len(DEPTHS) + 2

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import robustopt as ro
-from robustopt_graph.graph import Graph, Matrix, as_graph
 from robustopt_graph.limits import require_memory
 from robustopt_graph.propagation import Step, as_tensor, step_of
 from robustopt_graph.reduction import features_of
+from robustopt_io import Graph, Matrix, as_graph
 
 Encoder = Callable[[Tensor, Step], Tensor]
 """``encoder(features, step)`` gives every node's input. Attacks differentiate through it."""

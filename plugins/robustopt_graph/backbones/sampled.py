@@ -15,9 +15,9 @@ from torch_geometric.nn.aggr import Aggregation
 
 import robustopt as ro
 from robustopt_graph.classical import classical
-from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.propagation import as_tensor, smoothing_matrix
 from robustopt_graph.reduction import features_of
+from robustopt_io import Graph, as_graph
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from robustopt_graph.backbones.propagated import Encoder, Propagated
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step
+from robustopt_io import Graph, Matrix
 
 
 class SGC(Propagated):

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from robustopt_graph.backbones.propagated import Encoder, Propagated
 from robustopt_graph.classical import classical
-from robustopt_graph.graph import Graph, Matrix
 from robustopt_graph.propagation import Step, hops
 from robustopt_graph.prototypes import Prototypes
 from robustopt_graph.reduction import Reduction
+from robustopt_io import Graph, Matrix
 
 _WIDTH = 32
 

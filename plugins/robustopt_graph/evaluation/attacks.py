@@ -15,11 +15,11 @@ from torch import Tensor, nn
 import robustopt as ro
 from robustopt_graph.backbones.propagated import Encoder, Propagated
 from robustopt_graph.backbones.smoothed import Smoothed
-from robustopt_graph.graph import Graph
 from robustopt_graph.limits import require_memory
 from robustopt_graph.propagation import WeightedStep, as_tensor, step_of
 from robustopt_graph.prototypes import ProtoMAML, soft_error
 from robustopt_graph.reduction import features_of
+from robustopt_io import Graph
 
 _OTHER = Smoothed(hops=2, tfidf=False)
 """Transfer attacks are computed on this model, which trusts every edge and every entry."""

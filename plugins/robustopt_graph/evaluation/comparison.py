@@ -14,9 +14,9 @@ from robustopt_graph.episodes import Episodes
 from robustopt_graph.evaluation.default import Default, Pooled
 from robustopt_graph.evaluation.measures import edge_measures, graph_measures
 from robustopt_graph.fewshot.prior import FEWEST, METHOD, AllKnownClasses, classes_with
-from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.prototypes import ProtoMAML
 from robustopt_graph.reduction import features_of
+from robustopt_io import Graph, as_graph
 
 log = logging.getLogger(__name__)
 

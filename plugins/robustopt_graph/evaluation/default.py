@@ -16,7 +16,7 @@ from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.pool import shipped
 from robustopt_graph.fewshot.spaces import Spaces, prepare
-from robustopt_graph.graph import Graph, as_graph
+from robustopt_io import Graph, as_graph
 
 _SHIFTS = WeakKeyDictionary[ro.AdversarialAdapter, dict[frozenset[Any], Tensor | None]]()
 """Clean accuracy is measured first, so an attack meets the shift learned on the clean graph."""

@@ -15,7 +15,7 @@ from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.backbones.propagated import Propagated
 from robustopt_graph.evaluation.attacks import Attacker, Attacks, flipped
 from robustopt_graph.evaluation.default import Inputs, Predictor
-from robustopt_graph.graph import Graph
+from robustopt_io import Graph
 
 _DEGREES = 0, 2, 4, 8, 16
 _FARTHEST = 6

@@ -19,8 +19,8 @@ from robustopt_graph.fewshot.prior import train_prior
 from robustopt_graph.fewshot.reasons import Reasons, reasons
 from robustopt_graph.fewshot.rehearsal import rehearse
 from robustopt_graph.fewshot.spaces import Spaces
-from robustopt_graph.graph import Graph
 from robustopt_graph.prototypes import Prototypes
+from robustopt_io import Graph
 
 _ROWS, _CELLS = 20_000, 10**6
 """The most nodes, and the most nodes times classes, that are scored at once."""

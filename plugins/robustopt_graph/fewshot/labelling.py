@@ -14,12 +14,7 @@ import robustopt as ro
 from robustopt_graph.fewshot.estimate import Estimate
 from robustopt_graph.fewshot.model import FewShotModel, fit, load
 from robustopt_graph.fewshot.targets import are_sets, as_numbers, refuse_measurements
-from robustopt_graph.files.content import File
-from robustopt_graph.files.examples import read_examples
-from robustopt_graph.files.labels import read_labels
-from robustopt_graph.files.reading import read_graph
-from robustopt_graph.files.spelling import spelled
-from robustopt_graph.graph import Graph
+from robustopt_io import File, Graph, read_examples, read_graph, read_labels, spelled
 
 log = logging.getLogger(__name__)
 

@@ -23,9 +23,8 @@ from robustopt_graph.fewshot.targets import (
     members,
     refuse_measurements,
 )
-from robustopt_graph.files.tables import File
-from robustopt_graph.graph import Graph, as_graph
 from robustopt_graph.limits import require_memory
+from robustopt_io import File, Graph, as_graph
 
 Labels: TypeAlias = Mapping[Any, Any] | pd.Series
 """The label of each of some nodes."""

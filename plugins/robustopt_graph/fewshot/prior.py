@@ -14,8 +14,8 @@ import robustopt as ro
 from robustopt_graph.backbones.hop_mix import HopMix
 from robustopt_graph.backbones.prepared import Prepared
 from robustopt_graph.episodes import Episodes
-from robustopt_graph.graph import Graph
 from robustopt_graph.prototypes import ProtoMAML, soft_error
+from robustopt_io import Graph
 
 _SHOTS, _QUERIES = 2, 4
 FEWEST = _SHOTS + _QUERIES

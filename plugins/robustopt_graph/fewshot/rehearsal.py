@@ -9,7 +9,7 @@ from robustopt_graph.fewshot.panel import Panel
 from robustopt_graph.fewshot.pool import Pool
 from robustopt_graph.fewshot.prior import FEWEST, classes_with
 from robustopt_graph.fewshot.spaces import Spaces
-from robustopt_graph.graph import Graph
+from robustopt_io import Graph
 
 _EPISODES = 24
 _WORK = 10**7

@@ -13,9 +13,7 @@ from robustopt_graph.backbones.hop_mix import OF_ELEVEN, weights
 from robustopt_graph.defence import Defence
 from robustopt_graph.fewshot.classifier import Classifier
 from robustopt_graph.fewshot.spaces import Spaces
-from robustopt_graph.files.storage import load_arrays, save_arrays
-from robustopt_graph.files.tables import File
-from robustopt_graph.graph import Graph
+from robustopt_io import File, Graph, load_arrays, save_arrays
 
 _KIND, FORMAT = "few-shot model", 5
 _SPARSE = "data", "indices", "indptr"

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from robustopt_graph.graph import Graph
+from robustopt_io import Graph
 
 _SHARPNESS = 8.0
 """A cosine that is higher by ``1 / 8`` is worth ``e`` times the PageRank."""

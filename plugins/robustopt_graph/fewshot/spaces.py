@@ -10,10 +10,10 @@ from torch import Tensor
 from robustopt_graph.backbones.agreement import WIDE, Agreement, reducer
 from robustopt_graph.backbones.hop_mix import HopMix, Views
 from robustopt_graph.defence import Defence
-from robustopt_graph.graph import Graph
 from robustopt_graph.limits import require_memory
 from robustopt_graph.propagation import Step, as_tensor, step_of
 from robustopt_graph.reduction import features_of, structure
+from robustopt_io import Graph
 
 _NARROW = 64
 """Up to this many columns are kept as they are, since a rule may rest on one of them."""

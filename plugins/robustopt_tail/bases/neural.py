@@ -13,7 +13,7 @@ from torch_geometric import nn as gnn
 from torch_geometric.utils import dropout_edge, dropout_node
 
 import robustopt as ro
-from robustopt_graph import Graph
+from robustopt_io import Graph
 from robustopt_tail.bases.walks import DeepWalk
 from robustopt_tail.problem import MAX_DEGREE
 

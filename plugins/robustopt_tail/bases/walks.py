@@ -10,7 +10,7 @@ from numpy.random import Generator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 import robustopt as ro
-from robustopt_graph import Graph
+from robustopt_io import Graph
 from robustopt_tail import neighbours
 from robustopt_tail.problem import MAX_DEGREE
 

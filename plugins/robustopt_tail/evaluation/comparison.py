@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import robustopt as ro
-from robustopt_graph import Graph
+from robustopt_io import Graph
 from robustopt_tail.evaluation.classification import score_classes
 from robustopt_tail.evaluation.datasets import Benchmark
 from robustopt_tail.evaluation.links import HeldOutLinks

@@ -8,7 +8,9 @@ import numpy as np
 from scipy.io import loadmat
 
 import robustopt as ro
-from robustopt_graph import Graph, as_graph, files, load_dataset, read_graph
+import robustopt_io
+from robustopt_graph import load_dataset
+from robustopt_io import Graph, as_graph, read_graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +35,14 @@ class Benchmark:
 
 def _authors(folder: Path) -> Benchmark:
     graph = read_graph(folder / "graph.adjlist", labels=folder / "node_class.txt")
-    return Benchmark.of(graph, graph.locate(files.read_text(folder / "test.csv").split()))
+    return Benchmark.of(graph, graph.locate(robustopt_io.read_text(folder / "test.csv").split()))
 
 
 def _dblp(folder: Path) -> Benchmark:
-    graph, classes = read_graph(folder / "dblp.ungraph"), files.read_text(folder / "dblp.cmty")
+    graph, classes = (
+        read_graph(folder / "dblp.ungraph"),
+        robustopt_io.read_text(folder / "dblp.cmty"),
+    )
     members = [graph.ids.isin(line.split()) for line in classes.splitlines()]
     return Benchmark(graph, np.stack(members, axis=1))
 
@@ -70,4 +75,4 @@ def load_benchmark(name: str) -> Benchmark:
         return Benchmark.of(as_graph(load_dataset(name)))
     if name not in NAMED:
         raise ValueError(f"No benchmark is named {name!r}. {ro.hint(name, [*NAMED, *_PLANETOID])}")
-    return NAMED[name](files.data_path(name))
+    return NAMED[name](robustopt_io.data_path(name))

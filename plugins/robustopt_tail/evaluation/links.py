@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from robustopt_graph import Graph
+from robustopt_io import Graph
 from robustopt_tail import neighbours
 from robustopt_tail.geometry import unit
 from robustopt_tail.problem import MAX_DEGREE, Similarity

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
 import robustopt as ro
-from robustopt_graph import Graph
+from robustopt_io import Graph
 from robustopt_tail.problem import MAX_DEGREE
 
 _CLASSES, _MOST_NODES = 10, 3000

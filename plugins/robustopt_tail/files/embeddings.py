@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 import robustopt as ro
-from robustopt_graph import Vectors, files
+import robustopt_io
+from robustopt_io import Vectors
 from robustopt_tail.files import word2vec
 
 log = logging.getLogger(__name__)
@@ -21,27 +22,32 @@ _PACKED = (".npy", ".npz", ".parquet", ".pq", ".xlsx")
 
 
 def read_embeddings(
-    path: Path | str, *, columns: Sequence[str] | None = None, known: Sequence[Any] = ()
+    path: robustopt_io.File | pd.DataFrame,
+    *,
+    columns: Sequence[str] | None = None,
+    known: Sequence[Any] = (),
 ) -> Vectors:
     """Read word2vec text or binary (``.bin``), ``.npy``, ``.npz``, ``.mat`` or a table.
 
     Args:
-        path: The file, which may be compressed.
+        path: The file, which may be compressed, or a DataFrame that is indexed by node.
         columns: In a table, the column of ids, then any others to keep; by default, all.
         known: The graph's ids, which tell a table's header from its data.
     """
-    kind = files.suffix(path)
+    if isinstance(path, pd.DataFrame):
+        return robustopt_io.read_vectors(path, columns=columns, known=known)
+    kind = robustopt_io.suffix(path)
     if kind == ".bin":
-        return word2vec.from_binary(files.read_bytes(path), path)
+        return word2vec.from_binary(robustopt_io.read_bytes(path), path)
     # A stated header or separator says that rows without a count above them are a table.
     table = any(getattr(path, key, None) is not None for key in ("header", "separator"))
     if kind not in (*_PACKED, ".mat"):
-        text = files.read_unicode(path, errors="replace")
+        text = robustopt_io.read_unicode(path, errors="replace")
         bare = not (table or columns or kind in _DELIMITED) and word2vec.is_bare(text)
         if bare or word2vec.has_header(text):
-            text = files.read_unicode(path) if "\ufffd" in text else text
+            text = robustopt_io.read_unicode(path) if "\ufffd" in text else text
             return word2vec.from_text(text, path, bare)
-    ids, matrix, names = files.read_vectors(path, columns=columns, known=known)
+    ids, matrix, names = robustopt_io.read_vectors(path, columns=columns, known=known)
     if not isinstance(matrix, np.ndarray):
         raise ValueError(f"{path} holds sparse features. Embeddings are dense rows of numbers.")
     return Vectors(ids, matrix if matrix.dtype.kind == "f" else matrix.astype(float), names)
@@ -64,7 +70,7 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
             matrix.astype(np.promote_types(matrix.dtype, "f4")), None, vectors.names
         )
         frame.insert(0, "node", ids, allow_duplicates=True)
-        files.write_table(frame, path)
+        robustopt_io.write_table(frame, path)
         return
     with (
         ro.atomic_write(path) as draft,
@@ -80,7 +86,7 @@ def write_embeddings(vectors: Vectors, path: Path | str) -> None:
 
 def checked_kind(path: Path, ids: pd.Index) -> str:
     """Return the suffix, if it names a format that can be written with these ids."""
-    kind = files.suffix(path)
+    kind = robustopt_io.suffix(path)
     if kind not in (*_WORD2VEC, *_DELIMITED) and path.suffix.lower() not in _PACKED:
         raise ValueError(
             f"{path} names no format. End it in one of {', '.join(_WORD2VEC + _DELIMITED)}, which "

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robustopt_graph import Vectors, files
+import robustopt_io
+from robustopt_io import Vectors
 from robustopt_tail.features import FeatureMap
 from robustopt_tail.promises import Promises
 from robustopt_tail.ranking.ascent import Ranking
@@ -26,12 +27,12 @@ def write_refiner(path: Path | str, vectors: Vectors, nodes: pd.Index, fitted: F
     text = {"ids": vectors.ids, "names": vectors.names, "nodes": nodes}
     listed = {key: None if value is None else list(value) for key, value in text.items()}
     settled = {"promises": asdict(fitted.promises), "decision": fitted.decision}
-    files.save_arrays(path, _KIND, _VERSION, arrays, listed | settled)
+    robustopt_io.save_arrays(path, _KIND, _VERSION, arrays, listed | settled)
 
 
 def read_refiner(path: Path | str) -> tuple[Vectors, pd.Index, Fitted]:
     """Return what `write_refiner` was given, from a file of any format so far."""
-    arrays, metadata = files.load_arrays(path, _KIND, _VERSION)
+    arrays, metadata = robustopt_io.load_arrays(path, _KIND, _VERSION)
     ids, names, nodes = (
         None if metadata[key] is None else pd.Index(metadata[key])
         for key in ("ids", "names", "nodes")

@@ -2,12 +2,12 @@
 
 import re
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from robustopt_graph import Vectors, files
+import robustopt_io
+from robustopt_io import Vectors
 
 _HEADER = r"\s*(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*\n"
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
@@ -51,7 +51,7 @@ def _is_remark(line: str) -> bool:
     return marked and not (rest and all(map(_NUMBER.fullmatch, rest)))
 
 
-def from_text(text: str, path: Path | str, bare: bool = False) -> Vectors:
+def from_text(text: str, path: robustopt_io.File, bare: bool = False) -> Vectors:
     """Parse text that `has_header`, or that `is_bare`."""
     lines = enumerate(text.split("\n"), 1)
     filled = ((number, line.encode().split()) for number, line in lines if not _is_remark(line))
@@ -71,7 +71,7 @@ def from_text(text: str, path: Path | str, bare: bool = False) -> Vectors:
     return _checked(rows, count, path)
 
 
-def from_binary(content: bytes, path: Path | str) -> Vectors:
+def from_binary(content: bytes, path: robustopt_io.File) -> Vectors:
     """Parse the binary format, with or without a line break after each vector."""
     header = re.match(_HEADER.encode(), content)
     if header is None or int(header[2]) > len(content):
@@ -96,11 +96,11 @@ def from_binary(content: bytes, path: Path | str) -> Vectors:
 
 
 def _checked(
-    rows: list[tuple[str, str, np.ndarray]], count: int | None, path: Path | str
+    rows: list[tuple[str, str, np.ndarray]], count: int | None, path: robustopt_io.File
 ) -> Vectors:
     seen: dict[str, str] = {}
     for name, (place, _, values) in zip(
-        files.spelled_index([row[1] for row in rows]), rows, strict=True
+        robustopt_io.spelled_index([row[1] for row in rows]), rows, strict=True
     ):
         if seen.setdefault(name, place) != place:
             raise ValueError(f"{path}, {place}: {name!r} is also in {seen[name]}.")

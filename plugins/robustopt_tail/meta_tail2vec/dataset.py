@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robustopt_graph import Graph, read_graph
+from robustopt_io import Graph, read_graph
 from robustopt_tail.alignment import Alignment
 from robustopt_tail.bases.walks import DeepWalk
 from robustopt_tail.files.embeddings import read_embeddings

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 import robustopt as ro
-from robustopt_graph import as_graph
+from robustopt_io import as_graph
 from robustopt_tail import neighbours
 from robustopt_tail.neighbours import NONE
 from robustopt_tail.problem import MAX_DEGREE, Problem

@@ -1,0 +1,43 @@
+"""The names of `robustopt_io` that this package offers too."""
+
+from robustopt_io import (
+    Graph,
+    Vectors,
+    as_graph,
+    data_path,
+    load_arrays,
+    matched,
+    read_bytes,
+    read_features,
+    read_graph,
+    read_labels,
+    read_text,
+    read_unicode,
+    read_vectors,
+    save_arrays,
+    spelled_index,
+    suffix,
+    table_file,
+    write_table,
+)
+
+__all__ = [
+    "Graph",
+    "Vectors",
+    "as_graph",
+    "data_path",
+    "load_arrays",
+    "matched",
+    "read_bytes",
+    "read_features",
+    "read_graph",
+    "read_labels",
+    "read_text",
+    "read_unicode",
+    "read_vectors",
+    "save_arrays",
+    "spelled_index",
+    "suffix",
+    "table_file",
+    "write_table",
+]

@@ -1,0 +1,1 @@
+"""A reader for each thing that a file may hold."""
