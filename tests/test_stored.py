@@ -89,6 +89,21 @@ def test_a_graph_run_of_format_1_resumes_on_the_inputs_that_it_had(root, tmp_pat
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
+@pytest.mark.parametrize("run", ["hop-mix", "citeseer"])
+def test_a_run_of_format_1_resumes_although_its_inputs_have_changed(root, tmp_path, run, request):
+    if run == "citeseer":
+        request.getfixturevalue("data_folder")
+    output = shutil.copytree(root / "tests/stored/graph-runs-1" / run, tmp_path / "run")
+    before = torch.load(output / "robust/checkpoint.pt")["state"]
+    config = ro.Config.load(output / "job.yaml").replace(output=output)
+    for steps in 4, 6:
+        history = config.replace(training=config.training.replace(steps=steps)).run().history
+    assert [row["step"] for row in history["robust"]] == [0, 2, 4, 6]
+    assert history["robust"][1]["loss"] == before["history"][1]["loss"]
+    after = torch.load(output / "robust/checkpoint.pt")["state"]["optimizer"]["state"]
+    assert {int(moments["step"]) for moments in after.values()} == {6}
+
+
 def test_a_hop_mix_run_of_format_1_gives_its_trained_mixer(root, tmp_path):
     output = shutil.copytree(root / "tests/stored/graph-runs-1/hop-mix", tmp_path / "run")
     stored = torch.load(output / "robust/checkpoint.pt")["state"]["best"][0][1]

@@ -42,6 +42,13 @@ def robustopt_learners() -> dict[str, Callable[..., Any]]:
 
 
 @ro.hookimpl
+def robustopt_migrate(checkpoint: dict[str, Any], data: Any, backbone: ro.Backbone) -> None:
+    from robustopt_graph.migrations import migrate
+
+    migrate(checkpoint, data, backbone)
+
+
+@ro.hookimpl
 def robustopt_commands() -> dict[str, Any]:
     from robustopt_graph import commands
 

@@ -4,7 +4,7 @@ import io
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from robustopt.extension.settings import Settings
 from robustopt.sharpness import SharpnessMetaOptimizer
 
 FORMAT = 3
+
+Migrate = Callable[[dict[str, Any]], Any]
 
 _DEFAULTS_OF_FORMAT_1 = {
     "adaptation": {"adversary": {"name": "Wasserstein"}, "query_adversary": None},
@@ -39,7 +41,7 @@ def save(path: Path, settings: dict[str, str], state: dict[str, Any]) -> None:
         draft.write_bytes(content.getbuffer())
 
 
-def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
+def load(path: Path, settings: dict[str, str], migrate: Migrate | None = None) -> dict[str, Any]:
     """Return the saved state, if it belongs to these settings. Loading runs no code."""
     remedy = "Move it away, or choose another output folder, to start afresh."
     with path.open("rb") as file:
@@ -56,6 +58,8 @@ def load(path: Path, settings: dict[str, str]) -> dict[str, Any]:
             ) from None
     if version not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {version}, which needs a newer robustopt.")
+    if migrate is not None:
+        migrate(saved)
     state = {"defaults": _DEFAULTS_OF_FORMAT_1, **saved["state"]}
     if version < 3:  # These runs kept no average, and only the CPU's generator.
         sharpness = {"average": False, **state["defaults"]["sharpness"]}

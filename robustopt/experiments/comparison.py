@@ -26,6 +26,7 @@ from robustopt.experiments.methods import Method
 from robustopt.experiments.parts import Backbone, Sampler, Source, Split, look_up, suited
 from robustopt.experiments.report import Report
 from robustopt.experiments.training import meta_train
+from robustopt.extension.discovery import registry
 from robustopt.sharpness import SharpnessMetaOptimizer
 from robustopt.tasks import Tasks, as_batch
 
@@ -79,7 +80,7 @@ def compare(
     with seeded(seed):
         inputs = backbone.prepare(data)
     inputs = inputs.to(device) if isinstance(inputs, Tensor) else inputs
-    experiment = _Experiment(backbone, inputs, splits, seed, device)
+    experiment = _Experiment(data, backbone, inputs, splits, seed, device)
     first = experiment.headline(next(iter(methods.values())))
     chosen = {**first, **(measures or {})}
     report = Report()
@@ -114,6 +115,7 @@ def folder_of(output: Path | str, method: str) -> Path:
 
 @dataclass(frozen=True)
 class _Experiment:
+    data: Any
     backbone: Backbone
     inputs: Any
     splits: Sequence[Split]
@@ -189,6 +191,9 @@ class _Experiment:
                 validate_every=training.validate_every,
                 output=output,
                 settings=settings,
+                migrate=lambda saved: registry().hook.robustopt_migrate(
+                    checkpoint=saved, data=self.data, backbone=self.backbone
+                ),
                 label=label,
             )
         return adapters() * (len(self.splits) // len(trained)), history

@@ -64,6 +64,7 @@ def meta_train(
     validate_every: int = 25,
     output: Path | str | None = None,
     settings: dict[str, str] | None = None,
+    migrate: checkpoint.Migrate | None = None,
     label: str | None = None,
 ) -> list[dict[str, Any]]:
     """Meta-train, and leave each run with the weights that validated best.
@@ -85,6 +86,7 @@ def meta_train(
         output: A folder for ``checkpoint.pt`` and ``metrics.csv``. A run found there is resumed,
             and the settings that the wrappers were not given become those that it began with.
         settings: What a resumed run must have in common with the saved one.
+        migrate: Updates a checkpoint of an earlier release in place, before it is compared.
         label: Names the progress bar; without one there is no bar.
 
     Returns:
@@ -96,7 +98,7 @@ def meta_train(
     with checkpoint.claimed(file.parent) if file and leader else nullcontext():
         trainer = _Trainer(adapter, optimizer, held_out, validate)
         if file and file.exists():
-            trainer.resume(checkpoint.load(file, settings or {}))
+            trainer.resume(checkpoint.load(file, settings or {}, migrate))
             if trainer.step > steps:
                 raise ValueError(f"{file} is at step {trainer.step}, past steps={steps}.")
 

@@ -65,3 +65,11 @@ def robustopt_objective(
     learner: Any,
 ) -> Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor] | None:
     """Return ``objective(prior, adapted)`` to replace the query loss; it sums over any tasks."""
+
+
+@hookspec
+def robustopt_migrate(checkpoint: dict[str, Any], data: Any, backbone: ro.Backbone) -> None:
+    """Update a stored run in place, if it was made with an earlier form of this data or backbone.
+
+    It holds ``format``, ``state`` and ``settings``. Delete a setting that can no longer agree.
+    """
