@@ -13,17 +13,15 @@ def generated(rng):
     Links stay within classes, cross them, are random, or follow something else that the features
     also show. Some classes show in a node's neighbours more than in the node.
     """
-    nodes, ways = int(np.exp(rng.uniform(5.8, 7.4))), int(rng.choice([2, 2, 3, 4, 6, 8]))
+    nodes, ways = int(rng.integers(800, 2500)), int(rng.choice([2, 2, 3, 4, 6, 8]))
     y = rng.choice(ways, nodes, p=_shares(0.03 + rng.dirichlet(np.full(ways, rng.choice([2, 8])))))
     subgroups = rng.choice([1, 2, 4])
     group = y * subgroups + rng.integers(subgroups, size=nodes)
     activity = rng.lognormal(0, rng.uniform(0.2, 1), nodes)
     activity *= rng.lognormal(0, rng.choice([0.05, 0.3, 0.8]), ways)[y]
-    kind = rng.choice(["words", "columns", "none"], p=[0.4, 0.5, 0.1])
+    kind = rng.choice(["words", "columns", "none"], p=[0.3, 0.6, 0.1])
     links = rng.choice(["within", "across", "random", "other"], p=[0.35, 0.15, 0.15, 0.35])
-    links = "within" if kind == "none" and links != "random" else links
-    if kind == "none" and links == "random":  # The classes differ only in their degrees.
-        activity *= rng.permutation(ways)[y] + 1
+    links = "within" if kind == "none" else links
 
     source = rng.choice(nodes, int(nodes * np.exp(rng.uniform(0.4, 2.8))), p=_shares(activity))
     target = rng.choice(nodes, len(source), p=_shares(activity))
@@ -43,8 +41,6 @@ def generated(rng):
             ends = (np.r_[source, target], np.r_[target, source])
             around = sp.csr_array((np.ones(len(ends[0])), ends), (nodes, nodes))
             centres = around @ centres / np.sqrt(around.sum(1).clip(1))[:, None]
-        if links == "within" and rng.random() < 0.3:  # The features say nothing of the classes.
-            centres, block = 0.2 * centres, rng.permutation(block)
         centres += rng.normal(size=(len(groups), width))[block] * rng.uniform(0.2, 0.8)
         topics = rng.normal(size=(nodes, 6)) @ rng.normal(size=(6, width)) * rng.uniform(0, 0.4)
         if kind == "words":

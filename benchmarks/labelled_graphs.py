@@ -17,6 +17,7 @@ from robustopt_graph.reduction import features_of
 NAMES = [*NAMED, "digits", "chameleon", "minesweeper", "twitch", "cora-text"]
 NAMES += ["facebook-links", "wiki", "email", "dblp"]
 NEW = ["texas", "brazil-airports", "reed-year", "reed-dorm"]
+"""No prior was trained on these."""
 NAMES += NEW
 SET_ASIDE = ["acm", "europe-airports", "hopkins-year"]
 """No choice of design or of prior has seen these."""

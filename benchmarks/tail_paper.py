@@ -1,5 +1,6 @@
 """meta-tail2vec with all its updates, at the authors' inner rate and at a validated one."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -7,11 +8,15 @@ import click
 import robustopt as ro
 import robustopt_tail as tail
 
+RATES = {}
 
-def validated(problem, seed):
-    method = tail.MetaTail2Vec().tuned(problem, seed)
-    print(f"Seed {seed}: held-out heads prefer an inner rate of {method.inner_lr}.", flush=True)
-    return method(problem, seed)
+
+def validated(problem, seed, **settings):
+    """The two optimizers share one search for the rate."""
+    if (key := (len(problem.x), seed)) not in RATES:
+        RATES[key] = tail.MetaTail2Vec().tuned(problem, seed).inner_lr
+        print(f"Seed {seed}: held-out heads prefer an inner rate of {RATES[key]}.", flush=True)
+    return tail.MetaTail2Vec(inner_lr=RATES[key], **settings)(problem, seed)
 
 
 @click.command(cls=ro.Command, help=__doc__)
@@ -22,8 +27,9 @@ def validated(problem, seed):
 def main(graphs, task, seeds, cache):
     methods = {
         "Neighbour mean": tail.Additive(),
-        "meta-tail2vec, rate 0.01": tail.MetaTail2Vec(),
+        "meta-tail2vec, rate 0.01": tail.MetaTail2Vec(inner_lr=0.01),
         "meta-tail2vec, validated rate": validated,
+        "The same, steered": partial(validated, sharpness={"probability": None, "average": True}),
     }
     for name in graphs:
         benchmark, base = tail.load_benchmark(name), tail.DeepWalk()

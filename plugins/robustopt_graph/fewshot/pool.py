@@ -14,12 +14,11 @@ import robustopt as ro
 from robustopt_graph.fewshot.panel import EXPERTS, TRAITS
 from robustopt_graph.fewshot.spaces import REFERENCES
 
-_KINDS = [
-    ({"size": -1.5, "scarcity": -1.5, "spreading": -1.0, "votes": -3.0}, -1.8),
-    ({"size": -1.5, "scarcity": -1.5, "ridge on own": 0.0, "ridge on neighbours": -1.0}, -4.0),
-    ({"size": -1.5, "scarcity": -1.5, "spreading": 0.3, "votes": -2.0}, -4.0),
+_LOPSIDED = [
+    {"size": -1.5, "scarcity": -1.5, "ridge on own": 0.0, "ridge on neighbours": -1.0},
+    {"size": -1.5, "scarcity": -1.5, "spreading": 0.3, "votes": -2.0},
 ]
-"""For each kind of graph, the logits of some experts' weights, and that of all the others."""
+"""The logits of the weights of the experts that count on such a graph."""
 _SCALES = 0, 0.25, 0.5, 1, 2
 _NEWTON_STEPS = 5
 _LEAST_TRUST = 0.01
@@ -33,15 +32,14 @@ class Pool(ro.SolvedHead):
 
     With ``t`` the traits of the graph and the task, and ``L`` the likelihood of held-out examples::
 
-        m_h = softplus(mean_h t + lone t, if each class has one example), for kinds of graph h
+        m_h = softplus(mean_h t), for each kind of graph h
         q   = softmax over h and k of (scales_h t + log L(s_k m_h)),   s_k = 0, 1/4, 1/2, 1, 2
         m   = sum q s_k m_h,   s = sum q s_k
         w   = argmax log L(w) - |(w - m) / d|^2 / 2,   d = (s + 1/5) exp(deviation t)
 
-    The kinds are graphs where all experts help, where only features do, and where only links do.
     So the examples first say which kind this is and how far to believe any expert. With one
-    example a class none can be held out and the prior decides alone, so ``lone`` is meta-learned.
-    The other matrices are set by hand, since learning them gains nothing on a graph not seen.
+    example a class the prior decides alone, and with thousands it hardly matters. A new pool knows
+    one kind, whose matrices are meta-learned. `with_lopsided_graphs` adds two more.
     `sizes` gives ``b``.
 
     A sample is four tensors: ``scores [classes, experts]``; ``offsets [classes]``, which are
@@ -51,14 +49,10 @@ class Pool(ro.SolvedHead):
     def __init__(self) -> None:
         super().__init__(nn.Identity())
         self.head = nn.Parameter(torch.empty(0, dtype=torch.float32))
-        means = ([kind.get(name, rest) for name in EXPERTS] for kind, rest in _KINDS)
-        self.mean = nn.Parameter(torch.stack([_constant(mean) for mean in means]))
+        self.mean = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [0.5, 0.5])[None])
         self.deviation = nn.Parameter(_constant([-2.0] * (len(EXPERTS) - 2) + [-1.0, -1.0]))
-        self.scales = nn.Parameter(
-            torch.stack([_constant([-1.0 * (h > 0)] * len(_SCALES)) for h in range(len(_KINDS))])
-        )
+        self.scales = nn.Parameter(_constant([0.0] * len(_SCALES))[None])
         self.mixture = nn.Parameter(_constant([1.0, -1.0]))
-        self.lone = nn.Parameter(_constant([0.0] * len(EXPERTS)))
 
     @classmethod
     def of(cls, prior: Mapping[str, Any]) -> "Pool":
@@ -72,6 +66,18 @@ class Pool(ro.SolvedHead):
         """Return the matrices as lists."""
         found = self.named_parameters()
         return {k: v.detach().double().round(decimals=3).tolist() for k, v in found if k != "head"}
+
+    def with_lopsided_graphs(self) -> "Pool":
+        """Add the kinds of graph where only the features help, and where only the links do.
+
+        Too few public graphs are of these kinds to learn them, so they are set by hand. Each is
+        less likely than the learned kind by ``3 / shots``, in log-odds.
+        """
+        means = [_constant([kind.get(name, -4.0) for name in EXPERTS]) for kind in _LOPSIDED]
+        rarity = 3 * (torch.arange(self.scales.shape[-1]) == TRAITS.index("1/shots"))
+        scales = [self.scales[0] - rarity] * len(means)
+        found = {"mean": [*self.mean, *means], "scales": [*self.scales, *scales]}
+        return Pool.of(self.prior() | {key: torch.stack(v).tolist() for key, v in found.items()})
 
     def forward(self, scores: Tensor, offsets: Tensor, *_: Tensor) -> Tensor:
         return scores @ self.head[: len(EXPERTS)] + self.head[len(EXPERTS) :] + offsets
@@ -168,8 +174,7 @@ class Pool(ro.SolvedHead):
         shift: Tensor | float,
     ) -> tuple[Tensor, Tensor]:
         """Return each ``m_h``, and ``q``."""
-        lone = self.lone * (traits[TRAITS.index("1/shots")] == 1)
-        means, scales = F.softplus((self.mean + lone) @ traits) + shift, traits.new_tensor(_SCALES)
+        means, scales = F.softplus(self.mean @ traits) + shift, traits.new_tensor(_SCALES)
         logits = scales[:, None, None] * (scores @ means.T).movedim(-1, 0)[:, None]
         odds = self.scales @ traits + likelihood(logits)
         return means, odds.flatten().softmax(0).view_as(odds)
