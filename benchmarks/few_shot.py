@@ -70,7 +70,9 @@ def stripped(classifier):
     return {
         "Mixer's training": replace(classifier, prior=plain).rehearsed(0),
         "Rehearsal": replace(classifier, shift=None),
-        "Pool's prior": replace(classifier, pool=Pool().with_lopsided_graphs().prior()).rehearsed(0),
+        "Pool's prior": replace(classifier, pool=Pool().with_lopsided_graphs().prior()).rehearsed(
+            0
+        ),
     }
 
 

@@ -11,7 +11,7 @@ from sklearn.decomposition import TruncatedSVD
 import robustopt as ro
 import robustopt_tail as tail
 
-GRAPHS = "wiki", "email", "cora", "citeseer", "actor", "chameleon"
+GRAPHS = "wiki", "email", "cora", "citeseer", "actor", "chameleon", "texas"
 MEASURES = {
     "classification": ["accuracy, all tails"],
     "links": ["MRR", "hits@10", "recall@20"],

@@ -10,6 +10,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from robustopt_tail import neighbours
 from robustopt_tail.geometry import lengths, unit
+from robustopt_tail.origin import repeats_features
 from robustopt_tail.problem import Problem
 
 OWN_SHARE = 0.4
@@ -49,7 +50,7 @@ class FeatureMap:
         present, rows = _present(features), _softened(features @ projection - shift)
         mean = (present * rows).sum(0) / max(int(present.sum()), 1)
         own = present * (rows - mean)
-        related = _related(standard.links, own)
+        related = _related(standard.links, own) & (not repeats_features(standard, own))
         spread, smooth = neighbours.spreading(standard.links), own * related
         for _ in range(_SWEEPS):
             smooth = OWN_SHARE * own * related + (1 - OWN_SHARE) * neighbours.product(
@@ -61,7 +62,8 @@ class FeatureMap:
         teachers = np.random.default_rng(seed).permutation(teachers)[:_MOST_TEACHERS]
         wanted = unit(standard.x[teachers])
         alone, linked = (_ridge(inputs[teachers], wanted) for inputs in (own, smooth))
-        linked *= related[:, None]
+        # Without enough heads the tails teach, and would only be taught their own vectors back.
+        linked *= related[:, None] * enough
         return cls(projection, shift, mean, alone, linked), smooth @ linked
 
     @property

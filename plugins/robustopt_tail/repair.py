@@ -128,6 +128,8 @@ class Fitted:
             if self.features is not None and said["move"]:
                 text += f" Features weigh {said['feature_weight']:.1f}, beside 1 for links."
             return text
+        if said["chosen"] == choice.UNTOUCHED:
+            return f"Tails do not move: no turn showed a gain for {said['similarity']} ranking."
         reason = (
             f"the best candidate on {said['held_out_links']} held-out links"
             if said["held_out_links"]

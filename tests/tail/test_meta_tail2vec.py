@@ -72,4 +72,10 @@ def test_too_few_heads_are_refused():
 
 def test_held_out_heads_reject_an_inner_rate_that_diverges(problem):
     method = MetaTail2Vec(regressor=TailRegressor(hidden=8))
-    assert method.tuned(problem, rates=(30.0, 0.01), steps=0).inner_lr == 0.01
+    assert method.tuned(problem, rates=(30.0, 0.01), steps=0).inner_lr < 1
+
+
+def test_the_search_for_a_rate_goes_past_the_ends_of_its_range(problem):
+    method = MetaTail2Vec(regressor=TailRegressor(hidden=8))
+    low, high = (method.tuned(problem, rates=[r], steps=0).inner_lr for r in (4.0**-5, 4.0**3))
+    assert 4.0**-5 < low <= high < 4.0**3

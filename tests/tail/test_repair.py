@@ -100,16 +100,15 @@ def test_closure_is_the_share_of_two_step_walks_that_end_among_the_best_ranked()
 
 def test_a_turn_that_would_open_triangles_is_not_taken():
     links = as_graph(nx.connected_watts_strogatz_graph(600, 4, 0.05, seed=0))
-    problem, rng = (
-        tail.Problem(links.adjacency, tail.DeepWalk(width=32)(links)),
-        np.random.default_rng(0),
-    )
-    own = unit(problem.x[problem.tails])
-    harmless, harmful = (
-        choice.choose(problem, turned, "cosine", Promises(), rng)[0]
-        for turned in (own, rng.permutation(own))
-    )
-    assert harmless == choice.USUAL != harmful
+    rng, walked = np.random.default_rng(0), tail.DeepWalk(width=32)(links)
+    noisy = walked + 0.5 * walked.std() * rng.normal(size=walked.shape).astype("f4")
+
+    def chosen(x, turned):
+        problem = tail.Problem(links.adjacency, x)
+        return choice.choose(problem, unit(turned[problem.tails]), "cosine", Promises(), rng)[0]
+
+    assert chosen(noisy, walked) == choice.USUAL != chosen(noisy, rng.permutation(walked))
+    assert chosen(walked, walked) == choice.UNTOUCHED
 
 
 def test_held_out_links_choose_only_for_vectors_that_were_not_made_from_them(graph, x):
@@ -189,3 +188,14 @@ def test_restoration_lifts_the_direction_that_smoothing_damps():
     sharp = np.random.default_rng(0).normal(size=(500, 3)).astype("f4")
     gains = restored(np.eye(3), sharp * np.float32([1, 1, 0.4]), sharp).diagonal()
     assert gains[2] > 1.2 * gains[:2].max()
+
+
+def test_the_features_that_made_the_vectors_add_nothing(graph, words):
+    x = words @ np.random.default_rng(0).normal(size=(60, 64)).astype("f4")
+    np.testing.assert_array_equal(tail.refine(graph, x, features=words), tail.refine(graph, x))
+
+
+def test_a_slight_slope_on_few_heads_moves_nothing(graph):
+    x = np.random.default_rng(0).normal(size=(len(graph), 32)) + 1.9 * np.eye(32)[graph.y]
+    many, few = (tail.fit(graph, x, max_degree=degree).decision for degree in (5, 17))
+    assert few["move"] == 0 < many["move"]

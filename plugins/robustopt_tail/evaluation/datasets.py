@@ -65,6 +65,7 @@ NAMED: dict[str, Callable[[Path], Benchmark]] = {
     "blogcatalog-multilabel": _blogcatalog,
     "actor": _arrays,
     "chameleon": _arrays,
+    "texas": _arrays,
 }
 _PLANETOID = "cora", "citeseer"
 

@@ -12,8 +12,8 @@ import robustopt as ro
 from robustopt_tail.baselines import Additive
 from robustopt_tail.evaluation.classification import overlaps
 from robustopt_tail.evaluation.links import HeldOutLinks
+from robustopt_tail.origin import remembers_links
 from robustopt_tail.problem import Base, Method, Problem, Similarity
-from robustopt_tail.ranking.choice import remembers_links
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
-from sklearn.linear_model import RidgeCV
 
 from robustopt_tail import neighbours
 from robustopt_tail.evaluation.links import HeldOutLinks
 from robustopt_tail.geometry import lengths, unit
+from robustopt_tail.origin import remembers_links
 from robustopt_tail.problem import Problem, Similarity
 from robustopt_tail.promises import Promises
 from robustopt_tail.ranking.ascent import Ranking
 from robustopt_tail.ranking.closure import closure
+from robustopt_tail.smoothing.estimate import slopes
 
 UNTOUCHED, MEAN, USUAL = "untouched", "neighbour mean", "mostly turned"
 
@@ -27,7 +28,7 @@ _MIXES = {
 }
 """The weights of three directions: the tail's own, its neighbours' mean, and the turned one."""
 
-_REMEMBERED, _FEWEST_LINKS, _SAMPLE = 0.45, 50, 1000
+_FEWEST_LINKS, _SAMPLE, _SMOOTH = 50, 1000, 0.9
 _MOST_PAIRS = 5 * 10**7
 """Queries times nodes in the scoring of one candidate."""
 
@@ -86,36 +87,20 @@ def choose(
 def _harmless(
     problem: Problem, turned: np.ndarray, similarity: Similarity, promises: Promises, rng: Generator
 ) -> str:
-    """Return the farthest turn that costs at most a point of `closure`."""
+    """Return the farthest turn that costs at most a point of `closure`.
+
+    Vectors that were trained on walks already lie at their neighbours' mean, and a turn only
+    repeats that training. For those it must gain a point.
+    """
     queries = problem.tails[problem.known[problem.tails]]
     queries = rng.permutation(queries)[: min(_SAMPLE, max(_MOST_PAIRS // len(problem.x), 100))]
     # Between users and items there are no triangles.
     if len(queries) < _FEWEST_LINKS or neighbours.sides(problem.links).any():
         return USUAL
-    least = closure(problem, problem.x, queries, similarity) - 1
+    is_smooth = slopes(problem.standardised()[0])[0] > _SMOOTH
+    least = closure(problem, problem.x, queries, similarity) + (1 if is_smooth else -1)
     for name in USUAL, "half turned", "slightly turned":
         x = problem.with_tails(candidate(name, problem, turned, promises))
         if closure(problem, x, queries, similarity) >= least:
             return name
     return UNTOUCHED
-
-
-def remembers_links(problem: Problem) -> bool:
-    """Tell whether the vectors were made from these links, so that none can be held out of them.
-
-    Such vectors are nearly a linear function of their neighbours' mean. The test is whether that
-    mean's direction explains 45% of the variance of the least linked nodes' directions, as it is
-    or through a ridge regression, left out one by one.
-    """
-    nodes = np.flatnonzero((problem.degree > 0) & ~problem.guessed)
-    nodes = nodes[np.argsort(problem.degree[nodes], kind="stable")]
-    nodes = nodes[: max(len(problem.tails), _SAMPLE // 2)]
-    nodes = nodes[:: 1 + len(nodes) // (2 * _SAMPLE)]
-    if len(nodes) < 3:
-        return False
-    own = unit(problem.x[nodes])
-    mean = unit(neighbours.averaging(problem.links[nodes]) @ problem.x)
-    own, mean = own - own.mean(0), mean - mean.mean(0)
-    ridge = RidgeCV(np.logspace(-3, 1, 5)).fit(mean.astype(float), own)
-    error = min(-ridge.best_score_, np.square(own - mean).mean())
-    return bool(error < (1 - _REMEMBERED) * np.square(own).mean())

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from robustopt_tail import neighbours
 from robustopt_tail.features import OWN_SHARE
 from robustopt_tail.geometry import lengths, unit
+from robustopt_tail.origin import remembers_links
 from robustopt_tail.problem import Problem
 from robustopt_tail.smoothing import estimate
 
@@ -16,6 +17,8 @@ _OWN = 0.3
 
 _FLAT, _STEEP = 0.1, 0.7
 """The slopes at which tails begin to move, and move all the way."""
+_BUILT_IN, _CHANCE = 0.3, 1.5
+"""The slope that comes from making vectors of the links, and that which one head has by chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +57,12 @@ class Smoothing:
         views = estimate.restored(z, around[heads], standard.x[heads])
         reach = reach or max(0.6 / max(float(lengths(around).mean()), 0.48), 0.7)
         slope, nearby = estimate.slopes(standard)
+        # Most links end at a head, so the heads are the independent samples of the slope.
+        flat = max(
+            _FLAT, _CHANCE / max(len(heads), 9) ** 0.5, _BUILT_IN * remembers_links(standard)
+        )
         # A slope from a few nodes is noisy, so it may hold a tail back, but not push it on.
-        move = np.clip((nearby.clip(max=slope) - _FLAT) / (_STEEP - _FLAT), 0, 1)
+        move = np.clip((nearby.clip(max=slope) - flat) / (_STEEP - flat), 0, 1)
         weights = neighbours.hub_weights(standard.links)
         ceiling = estimate.head_lengths(standard)
         found = cls(views, weights, standard.x, reach, slope, move, weight, predicted, ceiling)
