@@ -13,6 +13,9 @@ plugins:
 nav:
   - index.md
   - install.md
-  - Guides: [wrapping.md, workloads.md, graphs.md, tail.md, robustness.md, experiments.md, plugins.md]
+  - tutorial.md
+  - choosing.md
+  - errors.md
+  - Guides: [wrapping.md, workloads.md, transformers.md, graphs.md, tail.md, robustness.md, experiments.md, plugins.md]
   - Reference: [learners.md, files.md, configuration.md, api.md, papers.md, architecture.md, limits.md]
   - Figures: [figures.md, figures-graph.md, figures-tail.md]

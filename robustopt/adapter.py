@@ -66,6 +66,15 @@ class AdversarialAdapter(Defaulted, nn.Module):
             By default a CPU takes the chunks that are fastest, and other devices 4,000.
         compile: Compile `backward` for each new shape of batch. That takes about a minute and
             a C++ compiler, and pays in long runs of small models.
+
+    Examples:
+        >>> maml = ro.MAML(torch.nn.Linear(8, 2), lr=0.1)
+        >>> robust = ro.AdversarialAdapter(maml, F.cross_entropy, steps=2)
+        >>> x, y = torch.randn(6, 8), torch.arange(6) % 2
+        >>> tasks = [(x[:2], y[:2], x[2:], y[2:]), (x[2:4], y[2:4], x[:4], y[:4])]
+        >>> loss = robust.backward(tasks)  # Adds the meta-gradient to each ``.grad``.
+        >>> robust.predict(tasks)[0].shape
+        torch.Size([4, 2])
     """
 
     def __init__(

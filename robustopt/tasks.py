@@ -66,6 +66,12 @@ class Tasks:
     Attributes:
         support_mask: True for the real support samples, where tasks differ in size.
         query_mask: True for the real query samples.
+
+    Examples:
+        >>> x, y = torch.randn(32, 5, 8), torch.arange(5).repeat(32, 1)
+        >>> tasks = ro.Tasks(x, y, x + 0.1, y)
+        >>> len(tasks), len(tasks[:4])
+        (32, 4)
     """
 
     support_x: Inputs

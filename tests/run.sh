@@ -13,4 +13,4 @@ CFLAGS=-O0 .venv/bin/python -m pip install --quiet --no-deps learn2learn==0.2.0 
 site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 [ -d "$site/torchvision" ] || .venv/bin/python -m pip install --quiet --no-deps \
     --python-version 3.11 --only-binary :all: --target "$site" torchvision==0.16.2
-exec .venv/bin/python -m pytest "$@"
+exec .venv/bin/python -m pytest --numprocesses auto --dist worksteal "$@"

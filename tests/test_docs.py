@@ -1,13 +1,21 @@
 """Runs the code in the manual, each page from top to bottom in an empty folder."""
 
+import doctest
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import networkx
+import pandas
 import pytest
+import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 
+import robustopt as ro
+import robustopt_graph
+import robustopt_tail
 import zoo
 from robustopt.cli import main
 
@@ -25,6 +33,8 @@ PAGES = {
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     if "import learn2learn" in PAGES[page]:
         request.getfixturevalue("l2l")
+    if "from_pretrained" in PAGES[page]:  # It downloads, as only runs with real data may.
+        request.getfixturevalue("data_folder")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ROBUSTOPT_DATA", raising=False)
@@ -38,6 +48,28 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
             for line in re.findall(r"^robustopt (.*)", code.replace("\\\n", " "), re.MULTILINE):
                 done = CliRunner().invoke(main, shlex.split(line, True), catch_exceptions=False)
                 assert done.exit_code == 0, done.output
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(ro.AdversarialAdapter, ro.SharpnessMetaOptimizer, ro.MAML, ro.Tasks, ro.Episodes),
+        *(robustopt_graph.fit, robustopt_graph.read_graph, robustopt_tail.refine),
+    ],
+)
+def test_the_example_in_the_docstring_runs(name):
+    modules = networkx, pandas, torch, robustopt_graph, robustopt_tail
+    names = {"ro": ro, "F": F} | {module.__name__: module for module in modules}
+    example = doctest.DocTestParser().get_doctest(name.__doc__, names, name.__name__, None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed
+
+
+def test_the_messages_that_the_manual_explains_exist():
+    files = *ROOT.glob("robustopt/**/*.py"), *ROOT.glob("plugins/**/*.py")
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text("utf-8") for file in files))
+    quoted = re.findall(r'^\*\*"(.*?)"', (ROOT / "docs/errors.md").read_text("utf-8"), re.MULTILINE)
+    assert quoted and not [message for message in quoted if message not in source]
 
 
 def test_the_readme_shows_the_lines_of_the_example_that_runs():

@@ -51,6 +51,12 @@ def refine(
         similarity: How links will be ranked, by ``"cosine"`` or by ``"dot"`` product.
         method: Another method than the default, such as `MetaTail2Vec`.
         seed: Decides everything random.
+
+    Examples:
+        >>> graph = networkx.les_miserables_graph()
+        >>> vectors = torch.tensor(networkx.to_numpy_array(graph))
+        >>> robustopt_tail.refine(graph, vectors).shape
+        torch.Size([77, 77])
     """
     if method is None:
         method = Repair(objective=objective, similarity=similarity)

@@ -27,6 +27,14 @@ class MAML(nn.Module):
         optimizer: Builds the inner optimizer from parameters and ``lr``: torch's ``SGD``, ``Adam``
             or ``AdamW``, or a ``partial`` of one. The meta-gradient passes through its state.
         clip: Scales each task's inner gradient down to at most this norm.
+
+    Examples:
+        >>> maml = ro.MAML(torch.nn.Linear(1, 1), lr=0.1)
+        >>> learner, x = maml.clone(), torch.ones(1, 1)
+        >>> before = F.mse_loss(learner(x), 3 * x)
+        >>> learner.adapt(before)
+        >>> bool(F.mse_loss(learner(x), 3 * x) < before)
+        True
     """
 
     optimizer: Factory | None = None

@@ -55,6 +55,12 @@ class Episodes(Settings):
         train_classes: The training classes; by default, all the others.
         max_splits: Every set of test classes is held out in turn, unless there are more sets than
             this; then this many are drawn.
+
+    Examples:
+        >>> data = torch.randn(500, 8), torch.arange(500) % 25
+        >>> split = ro.Episodes(ways=5, shots=1, queries=3).split(data)
+        >>> split.train(16).query_x.shape
+        torch.Size([16, 15, 8])
     """
 
     ways: Annotated[int, Field(ge=2)] = 5

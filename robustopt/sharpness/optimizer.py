@@ -85,6 +85,16 @@ class SharpnessMetaOptimizer(Defaulted, Optimizer):
 
     Attributes:
         repeating: True during the second pass, when a loop should not count its metrics again.
+
+    Examples:
+        >>> model = torch.nn.Linear(8, 1)
+        >>> opt = ro.SharpnessMetaOptimizer(torch.optim.Adam(model.parameters()))
+        >>> for x in opt.replay([torch.randn(4, 8)]):
+        ...     model(x).square().mean().backward()
+        >>> loss = opt.step()
+        >>> opt.observe(0.5, 0.5)  # No overfitting, so no second passes.
+        >>> opt.probability
+        0.0
     """
 
     radius = _choice("radius", lambda updates: fmean(updates.radii))

@@ -46,6 +46,11 @@ def fit(
         seed: Decides the training episodes.
         device: Where to train and embed. The experts run on the CPU.
         directed: Keep the edges' directions, as evidence of their own.
+
+    Examples:
+        >>> model = robustopt_graph.fit(networkx.karate_club_graph())
+        >>> model.predict({0: "teacher", 33: "officer"}, nodes=[4, 26]).label.tolist()
+        ['teacher', 'officer']
     """
     graph, device = as_graph(data, directed=directed), ro.available(device)
     if labels is not None:

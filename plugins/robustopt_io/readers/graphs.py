@@ -63,6 +63,12 @@ def read_graph(
         support: Examples of new classes. They stay out of the graph, and out of its features.
         support_columns: Their column of nodes and that of labels.
         known: Ids from other files, which tell a header from data.
+
+    Examples:
+        >>> edges = pandas.DataFrame({"from": ["ann", "bob"], "to": ["bob", "cy"]})
+        >>> graph = robustopt_graph.read_graph(edges, labels=pandas.Series({"ann": "red"}))
+        >>> dict(zip(graph.ids, graph.labels))
+        {'cy': None, 'ann': 'red', 'bob': None}
     """
     sources = [s if isinstance(s, pd.DataFrame) else opened(s) for s in listed(features)]
     label_source = None if labels is None else opened(labels)
