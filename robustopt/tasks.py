@@ -187,7 +187,8 @@ def as_batch(tasks: AnyTasks) -> Tasks:
 def _fields(tasks: list[Sequence[Any]], always_masked: bool) -> dict[str, Any]:
     if not tasks or any(len(task) != 4 for task in tasks):
         raise ValueError(
-            "Give one or more tasks, each as (support_x, support_y, query_x, query_y)."
+            "Give one or more tasks, each as (support_x, support_y, query_x, query_y). For a "
+            "learn2learn Taskset, call robustopt_learn2learn.draw(taskset, count, shots)."
         )
     columns = [list(map(plain, column)) for column in zip(*tasks, strict=True)]
     fields: dict[str, Any] = {}

@@ -48,6 +48,11 @@ def as_graph(
 
 
 def _from_pairs(source: Any, num_nodes: int | None, weights: Any, directed: bool) -> Graph:
+    if isinstance(source, tuple | list) and len({np.shape(part) for part in source[:2]}) > 1:
+        raise ValueError(
+            "The data is no graph. For inputs and labels, use the sampler class-episodes and a "
+            "backbone of your own."
+        )
     edges = as_array(source)
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
         raise ValueError(

@@ -128,8 +128,11 @@ class _Means(SolvedHead):
         return self.log_scale.exp() * (2 * z @ self.head.mT - squares)
 
     def solve(self, z: Tensor, y: Tensor) -> Tensor:
-        means = F.normalize(self.members(z, y), p=1, dim=0).mT @ z
-        return F.normalize(means) if self.unit else means
+        members = self.members(z, y)
+        means = F.normalize(members, p=1, dim=0).mT @ z
+        # A class without examples lies far away, where it is no query's nearest.
+        far = (members.sum(0)[:, None] == 0) * 10 * z.detach().abs().max()
+        return far + (F.normalize(means) if self.unit else means)
 
 
 class _Ridge(SolvedHead):
@@ -140,6 +143,10 @@ class _Ridge(SolvedHead):
     def solve(self, z: Tensor, y: Tensor) -> Tensor:
         z = z.to(self.log_penalty.dtype)
         targets = y.reshape(len(y), -1).to(z.dtype) if y.is_floating_point() else self.members(z, y)
+        if not y.is_floating_point():
+            # A class without examples scores the mean of the others, so it is never the best.
+            is_absent = targets.sum(0) == 0
+            targets = targets + is_absent * targets.sum(1, True) / (~is_absent).sum()
         ridge = self.log_penalty.exp() * torch.eye(min(z.shape), dtype=z.dtype, device=z.device)
         if len(z) <= z.shape[1]:
             return self.log_scale.exp() * torch.linalg.solve(z @ z.mT + ridge, targets).mT @ z

@@ -197,7 +197,7 @@ def _why_not_span(
     layout: Layout, runs: list[Run], tasks: Tasks, adversaries: list[Adversary], objective: Any
 ) -> str | None:
     if layout.entry is None:
-        return "the model does not start with an adapted, untied linear layer"
+        return "only a first linear layer with adapted weights of its own allows the span"
     if layout.entry[0] in _with_many_rates(runs):
         return "a rate for each weight leaves the span"
     if objective not in (None, reptile_objective):

@@ -17,7 +17,7 @@ from robustopt.engine.wrapped import Wrapped
 from robustopt.learners.loop import LoopLearner
 from robustopt.objectives import Loss, ModelLoss, Objective, posed
 from robustopt.rule import Rule
-from robustopt.tasks import Inputs, Ragged, is_graph, plain
+from robustopt.tasks import Inputs, Ragged, is_graph, plain, tensors
 
 
 class TaskLearner:
@@ -53,6 +53,8 @@ class TaskLearner:
             x: The model's input, a tuple of its positional inputs or a mapping of its keywords.
             y: The targets.
         """
+        if isinstance(y, list | tuple) and not tensors(y):
+            raise TypeError(f"Give the targets as a tensor, with classes numbered from 0, not {y}.")
         x, y = plain(x), plain(y)
         learner, tracked = self.opened(x), torch.is_grad_enabled()
         with inner_gradients(), self._wrapped.kernels(learner):

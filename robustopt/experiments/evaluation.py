@@ -30,6 +30,12 @@ def evaluate(
             such as `robustness_measures`. One that applies to no task is left out.
         seed: Decides the random starts of attacks.
     """
+    for name, adapter in adapters.items():
+        if not isinstance(adapter, AdversarialAdapter):
+            raise TypeError(
+                f"{name!r} is a {type(adapter).__name__}. Wrap it first, as in "
+                "AdversarialAdapter(learner, loss, steps=1, adversary=None)."
+            )
     report, tasks = Report(), as_batch(tasks)
     chosen = {**headline(next(iter(adapters.values())), tasks), **(measures or {})}
     for name, adapter in adapters.items():

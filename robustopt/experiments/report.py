@@ -83,7 +83,7 @@ class Report:
         for cells in list(zip_longest(*columns, fillvalue=("",) * 5))[1:]:
             first, *others = (f"{mean} ({gain})" if gain else mean for _, mean, _, gain, _ in cells)
             rows.append((cells[0][0], first, cells[0][2], *others))
-        note += f" Brackets hold the gain over {baseline}."
+        note += f" Brackets hold the gain over {baseline}." * (len(rows) > 2)
         return "\n\n".join(filter(None, [_aligned(rows), note, self._conclusion()]))
 
     def _rows(self, measure: str) -> list[tuple[str, ...]]:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,3 +98,11 @@ def test_it_trains_under_both_wrappers_and_exports(name):
     assert losses[-1] < 0.9 * losses[0]
     x, y, query_x, _ = next(iter(tasks))
     close(robust.clone().adapt_to(x, y).export()(query_x), robust.predict(tasks)[0])
+
+
+@pytest.mark.parametrize("head", [ro.ProtoNet, partial(ro.ProtoNet, metric="cosine"), ro.RidgeHead])
+def test_a_class_without_examples_is_never_predicted(head):
+    robust = ro.AdversarialAdapter(head(nn.Identity()), F.cross_entropy)
+    x, queries = torch.randn(2, 8), torch.randn(200, 8)
+    gapped, plain = (robust.clone().adapt_to(x, torch.tensor(y)) for y in ([1, 3], [0, 1]))
+    assert torch.equal(gapped(queries).argmax(1), 1 + 2 * plain(queries).argmax(1))

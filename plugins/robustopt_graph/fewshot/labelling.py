@@ -110,7 +110,14 @@ def predict(options: dict[str, Any]) -> pd.DataFrame:
         directed = options["directed"] or model.graph.is_directed
         graph = _read({**options, "directed": directed})
         if (graph.features is None) != (model.graph.features is None):
-            raise ValueError("Give --features if, and only if, the model was fitted with them.")
+            how = "with them" if graph.features is None else "without them"
+            raise ValueError(f"Give --features as you did to fit, which ran {how}.")
+        labelled_anew = options["labels"] or options["support"]
+        if 2 * model.graph.ids.isin(graph.ids).sum() < len(model.graph) and not labelled_anew:
+            raise ValueError(
+                "The files lack most of the model's nodes. Give the whole graph as it is now, "
+                "and not only the newcomers."
+            )
         model = model.on(graph)
     question = Question.read(options, model.graph)
     with ro.threads_for(_OPERATIONS_A_NODE * len(model.graph)):
