@@ -26,7 +26,7 @@ BASELINES: dict[str, tail.Method] = {
 @click.option("--steps", default=5000, help="Meta-updates of meta-tail2vec.")
 @click.option("--cache", type=Path, help="A folder that keeps the base embeddings.")
 def main(graphs: list[str], bases: list[str], seeds: int, steps: int, cache: Path | None) -> None:
-    full = tail.MetaTail2Vec()
+    full = tail.MetaTail2Vec(inner_lr=0.01)  # The authors' rate.
     full = full.replace(training=full.training.replace(steps=steps))
     for base in bases:
         for graph in graphs:
