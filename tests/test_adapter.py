@@ -144,7 +144,12 @@ def test_runs_in_one_batch_are_independent(path):
         (lambda: nn.Linear(30, 2), ro.Wasserstein(), "span", "wide inputs"),
         (perceptron, ro.NormBall(), "span", "wide inputs"),
         (perceptron, ro.NormBall(norm=torch.inf), "stacked", "leaves the span"),
-        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(30, 2)), None, "stacked", "does not start"),
+        (
+            lambda: nn.Sequential(nn.Dropout(), nn.Linear(30, 2)),
+            None,
+            "stacked",
+            "first linear layer",
+        ),
         (lambda: nn.utils.spectral_norm(nn.Linear(30, 2)), None, "loop", "has a hook"),
     ],
 )

@@ -42,7 +42,7 @@ def robustopt_learners() -> dict[str, Callable[..., Any]]:
 
 
 @ro.hookimpl
-def robustopt_migrate(checkpoint: dict[str, Any], data: Any, backbone: ro.Backbone) -> None:
+def robustopt_migrate(checkpoint: dict[str, Any], data: Any, backbone: Any) -> None:
     from robustopt_graph.migrations import migrate
 
     migrate(checkpoint, data, backbone)

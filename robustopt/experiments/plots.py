@@ -52,7 +52,9 @@ def plot(report: Report, path: Path | str) -> None:
         panel.set(xlabel="meta-update", ylabel=_LOGGED[column])
 
     lines = {line.get_label(): line for panel in panels for line in panel.lines}
-    figure.legend(handles=lines.values(), loc="outside upper center", ncols=2 * across, frameon=False)
+    figure.legend(
+        handles=lines.values(), loc="outside upper center", ncols=2 * across, frameon=False
+    )
     with atomic_write(path) as draft:
         figure.savefig(draft, dpi=110)
 
