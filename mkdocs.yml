@@ -9,7 +9,8 @@ plugins:
       handlers:
         python:
           paths: [., plugins]
-          options: {show_root_heading: true, show_source: false, heading_level: 3}
+          options:
+            {show_root_heading: true, show_source: false, heading_level: 3, preload_modules: [robustopt_io]}
 nav:
   - index.md
   - install.md
