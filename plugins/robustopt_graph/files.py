@@ -1,43 +1,13 @@
-"""The names of `robustopt_io` that this package offers too."""
+"""The names of `robustopt_io` that this package offers too. Each loads when it is first used."""
 
-from robustopt_io import (
-    Graph,
-    Vectors,
-    as_graph,
-    data_path,
-    load_arrays,
-    matched,
-    read_bytes,
-    read_features,
-    read_graph,
-    read_labels,
-    read_text,
-    read_unicode,
-    read_vectors,
-    save_arrays,
-    spelled_index,
-    suffix,
-    table_file,
-    write_table,
-)
+from typing import Any
 
-__all__ = [
-    "Graph",
-    "Vectors",
-    "as_graph",
-    "data_path",
-    "load_arrays",
-    "matched",
-    "read_bytes",
-    "read_features",
-    "read_graph",
-    "read_labels",
-    "read_text",
-    "read_unicode",
-    "read_vectors",
-    "save_arrays",
-    "spelled_index",
-    "suffix",
-    "table_file",
-    "write_table",
-]
+import robustopt_io
+
+__all__ = robustopt_io.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(robustopt_io, name)

@@ -44,7 +44,7 @@ def repeats_features(standard: Problem, reduced: np.ndarray) -> bool:
     pairs, around = np.triu_indices(len(nodes), 1), neighbours.averaging(standard.links[nodes])
 
     def agree(*spaces: np.ndarray) -> bool:
-        cosines = np.stack([(unit(x) @ unit(x).T)[pairs] for x in spaces])
+        cosines = np.stack([(x @ x.T)[pairs] for x in map(unit, spaces)])
         first, second = unit(cosines - cosines.mean(1, keepdims=True))
         return bool(first @ second > _REPEATED)
 
